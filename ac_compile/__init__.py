@@ -1,0 +1,1 @@
+"""Give torch.compile a memory budget."""

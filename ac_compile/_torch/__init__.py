@@ -1,0 +1,1 @@
+"""Every private torch import and every difference between torch versions."""
