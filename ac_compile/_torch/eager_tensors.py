@@ -1,0 +1,125 @@
+"""Storages, version counters and tensor subclasses, handled out of any dispatch mode's sight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import DispatchKey
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+_is_plain_by_keys: dict[int, bool] = {}
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a storage and a `Layout` say all there is to say about the tensor."""
+    keys = torch._C._dispatch_keys(tensor)
+    plain = _is_plain_by_keys.get(keys.raw_repr())
+    if plain is None:
+        plain = _is_plain_by_keys[keys.raw_repr()] = (
+            tensor.layout is torch.strided
+            and torch._C._has_storage(tensor)
+            and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+            and not any(
+                map(keys.has, (DispatchKey.Python, DispatchKey.ZeroTensor, DispatchKey.Functionalize))
+            )
+        )
+    return plain
+
+
+class Layout(NamedTuple):
+    """How a tensor reads its storage."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    conjugated: bool
+    negated: bool
+
+    @staticmethod
+    def of(t: Tensor) -> Layout:
+        return Layout(t.dtype, t.storage_offset(), t.shape, t.stride(), t.is_conj(), t.is_neg())
+
+    def byte_range(self) -> tuple[int, int]:
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        end = self.offset if 0 in self.shape else self.offset + reach + 1
+        return self.offset * self.dtype.itemsize, end * self.dtype.itemsize
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+            tensor.set_(storage, self.offset, self.shape, self.strides)
+        if self.conjugated or self.negated:
+            torch._C._set_conj(tensor, self.conjugated)
+            torch._C._set_neg(tensor, self.negated)
+        return tensor
+
+
+def copy_bytes(storage: UntypedStorage, start: int, end: int) -> UntypedStorage:
+    source = Layout(torch.uint8, start, (end - start,), (1,), False, False).on(storage)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return source.clone().untyped_storage()
+
+
+def uninitialized(layout: Layout, device: torch.device) -> Tensor:
+    with torch._C._DisableTorchDispatch():
+        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether any other tensor is alive on this one's storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage` are two.
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """An alias with no history that shares the version counter, as `detach` in a mode would not."""
+    with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
+        if not is_plain(tensor):
+            return tensor.detach()
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return tensor.detach()
+
+
+def dispatches_to_subclass(types: tuple[type, ...]) -> bool:
+    """Whether the subclasses handle calls themselves. Those used for tracing leave that to their modes."""
+    if any(issubclass(kind, (FakeTensor, FunctionalTensor)) for kind in types):
+        return False
+    return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    # A nested tensor's ragged size is tied to the identity of its offsets, so it cannot be rebuilt.
+    return is_traceable_wrapper_subclass(tensor) and not tensor.is_nested
+
+
+def unwrap(wrapper: Tensor) -> tuple[list[Tensor], Callable[[list[Tensor]], Tensor]]:
+    """A wrapper subclass's inner tensors, and a function that wraps others in their place."""
+    names, context = wrapper.__tensor_flatten__()
+    constants: dict[str, Any] = {name: getattr(wrapper, name) for name in names}
+    inner = {name: constants.pop(name) for name in names if isinstance(constants[name], Tensor)}
+    kind, slots, shape, strides = type(wrapper), list(inner), wrapper.shape, wrapper.stride()
+
+    def rewrap(tensors: list[Tensor]) -> Tensor:
+        return kind.__tensor_unflatten__(
+            constants | dict(zip(slots, tensors, strict=True)), context, shape, strides
+        )
+
+    return list(inner.values()), rewrap
+
+
+def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
+    if is_plain(tensor):
+        yield tensor
+    elif is_traceable_wrapper_subclass(tensor):
+        for inner in unwrap(tensor)[0]:
+            yield from plain_parts(inner)

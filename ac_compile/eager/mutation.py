@@ -1,0 +1,70 @@
+"""`allow_mutation_on_saved_tensors`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ac_compile._torch.eager_dispatch import break_graph, innermost_mode, runs_uncompiled
+from ac_compile.eager import saved
+from ac_compile.eager.invocation import Interceptor, Invocation
+from ac_compile.eager.recorder import current_recorder
+from ac_compile.eager.snapshot import Snapshot, preserve_written
+
+
+@runs_uncompiled
+def allow_mutation_on_saved_tensors() -> contextlib.AbstractContextManager[None]:
+    """Let a `with` block mutate tensors that autograd has saved. Each is cloned at its first mutation.
+
+    The forward and the backward must both run inside the block.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        break_graph("ac_compile.allow_mutation_on_saved_tensors() cannot be compiled. Use it in eager code.")
+    return _watch_writes()
+
+
+@contextlib.contextmanager
+def _watch_writes() -> Iterator[None]:
+    if innermost_mode(_WriteWatcher) is not None:
+        raise RuntimeError(
+            "allow_mutation_on_saved_tensors() cannot be nested. Remove the inner block: "
+            "the outer one covers it."
+        )
+    watcher = _WriteWatcher()
+    try:
+        with watcher, torch.autograd.graph.saved_tensors_hooks(watcher.pack, saved.unpack):
+            yield
+    finally:
+        watcher.ended = True
+
+
+class _WriteWatcher(Interceptor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ended = False
+        self._recorder = current_recorder()  # Our hooks hide those of a region around us.
+
+    def intercept(self, invocation: Invocation) -> Any:
+        preserve_written(invocation)
+        return invocation.run()
+
+    def before_unwrapping(self, invocation: Invocation) -> None:
+        preserve_written(invocation)
+
+    def pack(self, tensor: Tensor) -> saved.Saved:
+        if self._recorder is not None:
+            return functools.partial(self._unpack, self._recorder.pack(tensor))
+        return functools.partial(self._unpack, saved.pack(tensor, lambda part: Snapshot(part).read))
+
+    def _unpack(self, tensor: saved.Saved) -> Tensor:
+        if self.ended:
+            raise RuntimeError(
+                "This backward needs a tensor that was saved inside an allow_mutation_on_saved_tensors() "
+                "block, which has ended. Call backward inside the same block."
+            )
+        return tensor()

@@ -1,0 +1,122 @@
+"""Installs the modes and hooks that put a region's operators on the tape."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ac_compile._torch.eager_dispatch import backward_id, innermost_mode
+from ac_compile.eager import generators, replay, saved
+from ac_compile.eager.invocation import Interceptor, Invocation
+from ac_compile.eager.policy import Policy, keeps
+from ac_compile.eager.snapshot import Snapshot, preserve_written
+from ac_compile.eager.steps import Result
+from ac_compile.eager.tape import Tape
+
+# Triton, NumPy and CuPy reach a tensor's memory through these, and then write with no operator.
+_RAW_ACCESS = {Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_CUDA_ARRAY_INTERFACE = Tensor.__cuda_array_interface__
+
+
+@dataclass(frozen=True)
+class Rules:
+    policy: Policy | None
+    replays_draws: bool = True
+
+    def keep(self, invocation: Invocation) -> bool:
+        if self.policy is not None and keeps(self.policy, invocation):
+            return True
+        return not self.replays_draws and generators.draws(invocation)
+
+
+class Recorder(Interceptor):
+    """One serves all the regions nested in each other. The innermost one's rules decide."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self.rules: list[Rules] = []
+        self._backward = backward_id()
+
+    def in_own_pass(self) -> bool:
+        """False in a backward that was started inside the region."""
+        return backward_id() == self._backward
+
+    def intercept(self, invocation: Invocation) -> Any:
+        if not self.in_own_pass():
+            self.tape.forget_all()  # Or a training loop inside a region would grow the tape for ever.
+            return self.tape.run_unrecorded(invocation)
+        keep = self.rules[-1].keep(invocation)
+        if invocation.traits.is_view:
+            if keep:
+                self.tape.forget(invocation.args[0])
+            return invocation.run()
+        return self.tape.run_unrecorded(invocation) if keep else self.tape.record(invocation)
+
+    def before_unwrapping(self, invocation: Invocation) -> None:
+        preserve_written(invocation)
+        for tensor in invocation.operands(Tensor):
+            self.tape.note_wrapper(tensor)
+
+    def pack(self, tensor: Tensor) -> saved.Saved:
+        self.tape.note_wrapper(tensor)
+        return saved.pack(tensor, self._save_part)
+
+    def _save_part(self, tensor: Tensor) -> saved.Saved:
+        reference = self.tape.refer_to(tensor)
+        if isinstance(reference, Snapshot):
+            return reference.read
+        return functools.partial(_recompute, self.tape, reference)
+
+
+def _recompute(tape: Tape, result: Result) -> Tensor:
+    with tape.lock:
+        tape.forget_all()  # A step that has run for good must gain no new readers.
+        return replay.value_of(result)
+
+
+class _RawAccessWatcher(TorchFunctionMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and _gives_raw_access(function):
+            self._tape.expose(args[0])
+        return function(*args, **(kwargs or {}))
+
+
+def _gives_raw_access(function: Callable[..., Any]) -> bool:
+    return function in _RAW_ACCESS or getattr(function, "__self__", None) is _CUDA_ARRAY_INTERFACE
+
+
+def current_recorder() -> Recorder | None:
+    recorder = innermost_mode(Recorder)
+    return recorder if recorder is not None and recorder.in_own_pass() else None
+
+
+@contextlib.contextmanager
+def region(rules: Rules) -> Iterator[None]:
+    with contextlib.ExitStack() as installed:
+        recorder = current_recorder()
+        if recorder is None:
+            if not torch.is_grad_enabled():
+                yield
+                return
+            recorder = installed.enter_context(Recorder())
+            installed.enter_context(_RawAccessWatcher(recorder.tape))
+        recorder.rules.append(rules)
+        installed.callback(recorder.rules.pop)
+        recorder.tape.open_region()
+        installed.callback(recorder.tape.close_region)
+        installed.enter_context(torch.autograd.graph.saved_tensors_hooks(recorder.pack, saved.unpack))
+        yield

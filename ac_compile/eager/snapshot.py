@@ -1,0 +1,112 @@
+"""A tensor's value at one moment, copied only if something is about to overwrite it."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from ac_compile._torch import eager_fsdp
+from ac_compile._torch.eager_tensors import Layout, copy_bytes, detached, is_plain, plain_parts, version
+from ac_compile.eager.invocation import Invocation, Operand
+
+# A copy keeps its address modulo this, since kernels choose their order of summation by alignment.
+_ALIGNMENT = 512
+
+# Keyed by storage, so that every view counts, and shared, so that one region protects another's inputs.
+_snapshots: weakref.WeakKeyDictionary[UntypedStorage, weakref.WeakSet[Snapshot]] = weakref.WeakKeyDictionary()
+_fsdp_groups: weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
+
+class Snapshot(Operand):
+    """Holds a tensor by reference. A write that no mode saw coming makes `read` raise."""
+
+    __slots__ = ("_tensor", "_versions")
+
+    def __init__(self, tensor: Tensor, wrapper: Tensor | None = None) -> None:
+        """`wrapper` is the subclass instance around `tensor`: writes through it bump only its version."""
+        self._tensor = detached(tensor)
+        witnesses = [self._tensor] if wrapper is None else [self._tensor, detached(wrapper)]
+        self._versions = [(witness, version(witness)) for witness in witnesses]
+        if not is_plain(tensor):
+            return
+        storage = tensor.untyped_storage()
+        if tensor.is_inference():  # It has no version to check.
+            _move_to_copy([self], storage)
+        elif storage in _snapshots:
+            _snapshots[storage].add(self)
+        else:
+            _snapshots[storage] = weakref.WeakSet([self])
+
+    def read(self) -> Tensor:
+        if self._unseen_writes():
+            raise RuntimeError(
+                f"The backward needs {self._description()}, but it was modified by an in-place operation "
+                "after the checkpointed code used it. Modify a clone, wait until after the backward, or "
+                "run both passes inside `with ac_compile.allow_mutation_on_saved_tensors():`."
+            )
+        if self._is_freed():
+            raise RuntimeError(
+                f"The backward needs {self._description()}, but its storage was freed after the "
+                "checkpointed code used it. Restore the storage before the backward reaches that code."
+            )
+        return self._tensor
+
+    def gather(self, cleanup: contextlib.ExitStack) -> None:
+        """If this is a parameter that `fully_shard` has freed, bring it back until `cleanup` closes."""
+        if _fsdp_groups and self._is_freed():
+            reference = _fsdp_groups.get(self._tensor.untyped_storage())
+            if reference is not None and (group := reference()) is not None:
+                cleanup.enter_context(eager_fsdp.gathered(group))
+
+    def _unseen_writes(self) -> int:
+        return max((version(witness) - seen for witness, seen in self._versions), default=0)
+
+    def _is_freed(self) -> bool:
+        tensor = self._tensor
+        return is_plain(tensor) and tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+
+    def _description(self) -> str:
+        return f"a {self._tensor.dtype} tensor of shape {list(self._tensor.shape)}"
+
+
+def preserve_written(invocation: Invocation) -> None:
+    """Call before running an operator."""
+    written = invocation.written(Tensor)
+    for tensor in written:
+        preserve(tensor, _count_aliases(tensor, written) if invocation.traits.bumps_version_first else 0)
+
+
+def _count_aliases(tensor: Tensor, tensors: list[Tensor]) -> int:
+    if not is_plain(tensor):
+        return 1
+    return sum(is_plain(other) and other.untyped_storage() is tensor.untyped_storage() for other in tensors)
+
+
+def preserve(tensor: Tensor, early_bumps: int = 0) -> None:
+    """Call before a write to `tensor`. `early_bumps` is how far that write has already moved its version."""
+    for part in plain_parts(tensor):
+        storage = part.untyped_storage()
+        if (group := eager_fsdp.gathering_group()) is not None:
+            _fsdp_groups[storage] = weakref.ref(group)
+            continue
+        # Those that are already stale stay behind, and raise when they are read.
+        intact = [
+            s for s in _snapshots.pop(storage, ()) if s._unseen_writes() <= early_bumps and not s._is_freed()
+        ]
+        if intact:
+            _move_to_copy(intact, storage)
+
+
+def _move_to_copy(snapshots: list[Snapshot], storage: UntypedStorage) -> None:
+    """Copy just the bytes that the snapshots span: they may be one row of a large buffer."""
+    layouts = [Layout.of(snapshot._tensor) for snapshot in snapshots]
+    starts, ends = zip(*(layout.byte_range() for layout in layouts), strict=True)
+    end = min(max(ends), storage.nbytes())  # An empty view may point past the end.
+    start = min(*starts, end) // _ALIGNMENT * _ALIGNMENT
+    copy = copy_bytes(storage, start, end)
+    for snapshot, layout in zip(snapshots, layouts, strict=True):
+        snapshot._tensor = layout._replace(offset=layout.offset - start // layout.dtype.itemsize).on(copy)
+        snapshot._versions = []

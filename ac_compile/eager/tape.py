@@ -1,0 +1,161 @@
+"""Knows, for each live storage, which recorded step gave it its present contents.
+
+A storage that the tape does not know is simply held by whoever needs it. That one rule covers a
+region's inputs, what a policy keeps, and whatever cannot be repeated. Views need no record at all.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ac_compile._torch import eager_fsdp
+from ac_compile._torch.eager_dispatch import inside_custom_function, inside_inductor_code
+from ac_compile._torch.eager_tensors import Layout, is_plain, plain_parts, version
+from ac_compile.eager import generators
+from ac_compile.eager.invocation import Invocation, find
+from ac_compile.eager.snapshot import Snapshot, preserve, preserve_written
+from ac_compile.eager.steps import Result, Step, Template
+
+
+@dataclass(slots=True)
+class _Origin:
+    steps: list[Step]
+    """One per open region, outermost first: each region recomputes on its own, as nesting should."""
+    output: int
+    writes: int
+    """A tensor with a higher version was written behind the dispatcher's back."""
+    uninitialized: bool
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.depth = 0
+        self.lock = threading.RLock()  # Each device has a backward thread of its own.
+        self._origins: weakref.WeakKeyDictionary[UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
+        self._wrappers: weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def open_region(self) -> None:
+        self.depth += 1
+
+    def close_region(self) -> None:
+        self.depth -= 1
+        if not self.depth:
+            self.forget_all()
+        for origin in self._origins.values():
+            del origin.steps[self.depth :]
+
+    def forget(self, tensor: Tensor) -> None:
+        """From now on, hold this tensor's storage instead of recomputing it."""
+        for part in plain_parts(tensor):
+            self._origins.pop(part.untyped_storage(), None)
+
+    def forget_all(self) -> None:
+        self._origins.clear()
+
+    def expose(self, tensor: Tensor) -> None:
+        """Code that the tape cannot see has this tensor, and may write to it."""
+        self.forget(tensor)
+        if not isinstance(tensor, torch.nn.Parameter):
+            preserve(tensor)
+
+    def note_wrapper(self, wrapper: Tensor) -> None:
+        for part in plain_parts(wrapper):
+            if part is not wrapper:
+                self._wrappers[part.untyped_storage()] = weakref.ref(wrapper)
+
+    def refer_to(self, tensor: Tensor, level: int = -1) -> Result | Snapshot:
+        """The tensor's present value, as the region at `level` will obtain it."""
+        if not is_plain(tensor):
+            return Snapshot(tensor)
+        storage = tensor.untyped_storage()
+        origin = self._origins.get(storage)
+        if origin is not None:
+            if not origin.uninitialized and version(tensor) <= origin.writes:
+                step = origin.steps[min(level, len(origin.steps) - 1)]
+                return Result(step, origin.output, Layout.of(tensor))
+            del self._origins[storage]  # A kernel that the dispatcher did not see has filled it.
+        wrapper = self._wrappers.get(storage)
+        return Snapshot(tensor, wrapper() if wrapper else None)
+
+    def run_unrecorded(self, invocation: Invocation) -> Any:
+        preserve_written(invocation)
+        for tensor in invocation.written(Tensor):
+            self.forget(tensor)
+        return invocation.run()
+
+    def record(self, invocation: Invocation) -> Any:
+        """Run the operator, and remember how to run it again if that is safe."""
+        operands, written = invocation.operands(Tensor), invocation.written(Tensor)
+        if invocation.traits.is_higher_order or not all(map(is_plain, operands)):
+            for tensor in operands:  # The result may wrap them, and be written to later.
+                self.forget(tensor)
+            return self.run_unrecorded(invocation)
+        if not _can_repeat(invocation, operands, written):
+            return self.run_unrecorded(invocation)
+        for tensor in written:
+            self._expect_write(tensor, invocation)
+        states = generators.capture(invocation) if generators.draws(invocation) else []
+        steps = [self._step(invocation, states, level) for level in range(self.depth)]
+        rewritten = [(n, t, self._origins.get(t.untyped_storage())) for n, t in enumerate(written)]
+        result = self.run_unrecorded(invocation)
+        for output, tensor, before in rewritten:
+            if before is not None:
+                self._assign(tensor, _Origin(list(steps), output, before.writes, uninitialized=False))
+        blank = invocation.traits.leaves_uninitialized
+        for output, tensor in enumerate(find(Tensor, [result]), start=len(written)):
+            if _is_new(tensor, operands) and (not states or generators.covers(states, tensor.device)):
+                self._assign(tensor, _Origin(list(steps), output, version(tensor), blank))
+        return result
+
+    def _expect_write(self, tensor: Tensor, invocation: Invocation) -> None:
+        storage = tensor.untyped_storage()
+        if (origin := self._origins.get(storage)) is not None:
+            origin.writes += 1
+            if invocation.traits.overwrites and tensor.nbytes == storage.nbytes():
+                origin.uninitialized = False
+
+    def _step(self, invocation: Invocation, states: generators.States, level: int) -> Step:
+        refer = (
+            _template if invocation.traits.ignores_values else functools.partial(self.refer_to, level=level)
+        )
+        return Step(invocation.replacing(Tensor, refer), states)
+
+    def _assign(self, tensor: Tensor, origin: _Origin) -> None:
+        storage = tensor.untyped_storage()
+        self._origins[storage] = origin
+        for step in origin.steps:
+            step.add_output(origin.output, storage)
+
+
+def _template(tensor: Tensor) -> Template:
+    return Template(Layout.of(tensor), tensor.device)
+
+
+def _can_repeat(invocation: Invocation, operands: list[Tensor], written: list[Tensor]) -> bool:
+    if not invocation.traits.repeatable or invocation.argument("non_blocking") or inside_inductor_code():
+        return False
+    if not operands or invocation.traits.ignores_values:
+        # In a custom Function, a new buffer is likely to be an extension's accumulator.
+        return not written and not inside_custom_function()
+    if not written:
+        return True
+    # A replay writes to a copy, which would part a written operand from its aliases among the others.
+    storages = [id(tensor.untyped_storage()) for tensor in operands]
+    aliased = any(storages.count(id(tensor.untyped_storage())) > 1 for tensor in written)
+    return not aliased and eager_fsdp.gathering_group() is None
+
+
+def _is_new(tensor: Tensor, operands: list[Tensor]) -> bool:
+    if not is_plain(tensor) or tensor.is_inference():
+        return False
+    storage = tensor.untyped_storage()
+    return not any(operand.untyped_storage() is storage for operand in operands)
