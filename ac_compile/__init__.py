@@ -1,1 +1,29 @@
-"""Give torch.compile a memory budget."""
+"""Give torch.compile a memory budget: the fastest training step that stays below it."""
+
+from . import testing
+from .eager import (
+    allow_mutation_on_saved_tensors,
+    checkpoint,
+    checkpoint_module,
+    list_operators,
+    recompute,
+)
+from .errors import BudgetError
+from .frontend.backend import backend
+from .frontend.partitioner import Partitioner
+from .plan import Plan
+from .runtime.recording import record_plans
+
+__all__ = [
+    "BudgetError",
+    "Partitioner",
+    "Plan",
+    "allow_mutation_on_saved_tensors",
+    "backend",
+    "checkpoint",
+    "checkpoint_module",
+    "list_operators",
+    "recompute",
+    "record_plans",
+    "testing",
+]

@@ -1,0 +1,140 @@
+"""Writes a schedule's runs into two graphs. Whatever the second reads of the first is saved."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from typing import Any
+
+from torch import fx
+
+from .._torch import aot, ops, symbols
+from .._torch.inductor import mark_buffer
+from ..lift import Lifted
+from ..lift.kinds import Nature, draw_device
+from ..planner import Schedule, verify
+from . import replay
+from .snapshot import add_snapshot
+
+
+def emit(lifted: Lifted, schedule: Schedule) -> tuple[fx.GraphModule, fx.GraphModule]:
+    verify(lifted.problem, schedule)
+    return _Writer(lifted, schedule).write()
+
+
+class _Writer:
+    def __init__(self, lifted: Lifted, schedule: Schedule) -> None:
+        self.lifted, self.facts, self.order = lifted, lifted.facts, schedule.order
+        self.runs = Counter(schedule.order)
+        self.forward, self.backward = fx.Graph(), fx.Graph()
+        self.graph = self.forward
+        self.latest: dict[fx.Node, Any] = {}
+        """Each joint node's most recent result, in either graph."""
+        self.made: dict[tuple[Any, ...], fx.Node] = {}
+        """Views and folded ops, by what they were made from."""
+        self.states: dict[fx.Node, fx.Node] = {}
+        self.snapshots: dict[fx.Node, fx.Node] = {}
+        self.saved: dict[fx.Node, fx.Node] = {}
+        """Nodes of the forward, with their placeholders in the backward."""
+
+    def write(self) -> tuple[fx.GraphModule, fx.GraphModule]:
+        problem, inputs = self.lifted.problem, self.lifted.joint.graph.find_nodes(op="placeholder")
+        boundary = self.order.index(problem.boundary)
+        self._add_inputs([node for node in inputs if not aot.is_backward_input(node)])
+        outputs = self._write_pass(self.order[1:boundary], self.lifted.epilogues[0], self.facts.outputs)
+        self.graph = self.backward
+        self._add_inputs([*filter(aot.is_backward_input, inputs), *filter(aot.is_backward_state, inputs)])
+        gradients = self._write_pass(
+            self.order[boundary + 1 : -1], self.lifted.epilogues[1], self.facts.gradients
+        )
+        self._bind_symbols()
+        saved = list(self.saved.items())
+        return aot.finish_graphs(self.lifted.joint, self.forward, self.backward, outputs, gradients, saved)
+
+    def _add_inputs(self, placeholders: list[fx.Node]) -> None:
+        for node in placeholders:
+            self.latest[node] = self.graph.placeholder(node.name)
+            self.latest[node].meta = dict(node.meta)
+
+    def _write_pass(self, order: tuple[int, ...], epilogue: list[fx.Node], returned: list[Any]) -> list[Any]:
+        for index in order:
+            if (node := self.lifted.op_nodes[index]) is not None:
+                self._run(node, repeated=self.runs[index] > 1)
+        # Writes come last, so no repeat can see a new value where it expects the old one.
+        for write in epilogue:
+            arguments = {source: self._read(source, write) for source in write.all_input_nodes}
+            self.graph.node_copy(write, arguments.__getitem__)
+            self.latest[write] = arguments[write.args[0]]
+        return [self._read(value, None) if isinstance(value, fx.Node) else value for value in returned]
+
+    def _run(self, node: fx.Node, repeated: bool) -> None:
+        arguments = {source: self._read(source, node) for source in node.all_input_nodes}
+        state = self._here(self.states[node]) if node in self.states else None
+        result = self.graph.node_copy(node, arguments.__getitem__)
+        if state is not None:
+            replay.replay(result, state)
+        elif repeated and self.facts.nature[node] is not Nature.PURE:
+            result, self.states[node] = replay.record(result, draw_device(node))
+        mark_buffer(result)
+        self._unpack(node, result)
+
+    def _unpack(self, node: fx.Node, result: fx.Node) -> None:
+        """Takes a tuple apart at once, so that each element is freed on its own."""
+        self.latest[node] = result
+        for user in node.users:
+            if user.target is operator.getitem:
+                self._unpack(user, self.graph.node_copy(user, lambda _: result))
+
+    def _read(self, wanted: fx.Node, reader: fx.Node | None) -> Any:
+        """The value in the current graph, deriving views and folded ops from the latest results."""
+        found: dict[tuple[fx.Node, fx.Node | None], Any] = {}
+        waiting = [(wanted, reader)]
+        while waiting:
+            node, asker = request = waiting[-1]
+            if node not in self.lifted.derived:
+                found[waiting.pop()] = self._stored(node, asker)
+                continue
+            inner = asker if ops.is_view(node) else node
+            if missing := [
+                (source, inner) for source in node.all_input_nodes if (source, inner) not in found
+            ]:
+                waiting += reversed(missing)
+                continue
+            arguments = {source: found[source, inner] for source in node.all_input_nodes}
+            key = (self.graph, node, *arguments.values())
+            if key not in self.made:
+                self.made[key] = self.graph.node_copy(node, arguments.__getitem__)
+            found[request] = self.made[key]
+            waiting.pop()
+        return found[wanted, reader]
+
+    def _stored(self, node: fx.Node, reader: fx.Node | None) -> Any:
+        if self.graph is self.backward and self.facts.is_stale(node, reader):
+            if node not in self.snapshots:
+                self.snapshots[node] = add_snapshot(self.forward, self.latest[node])
+            return self._here(self.snapshots[node])
+        return self._here(self.latest[node])
+
+    def _here(self, value: fx.Node) -> Any:
+        if value.graph is self.graph:
+            return value
+        constant = value.meta.get("val")
+        if isinstance(constant, (int, float)) or (constant is None and value.target is operator.getitem):
+            return constant
+        if value not in self.saved:
+            with self.backward.inserting_before():
+                self.saved[value] = self.backward.placeholder(value.name)
+            self.saved[value].meta = aot.meta_when_saved(value)
+        return self.saved[value]
+
+    def _bind_symbols(self) -> None:
+        """Inductor can use a symbol only if an input is that symbol, and not merely 2*s-1."""
+        binders: dict[object, fx.Node] = {}
+        for node in self.forward.nodes:
+            for symbol in symbols.bound_symbols(node):
+                binders.setdefault(symbol, node)
+        values = [node.meta.get("val") for node in self.backward.nodes]
+        bound = {symbol for node in self.saved for symbol in symbols.bound_symbols(node)}
+        for symbol in symbols.symbols_in(values):
+            if symbol in binders and symbol not in bound:
+                self._here(binders[symbol])

@@ -1,0 +1,1 @@
+"""What users call, wiring lift/, planner/, emit/ and compilers/ together."""

@@ -1,0 +1,107 @@
+"""Compiles one Dynamo graph until what was built is within the budget."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import fx
+
+from .._torch import aot, inductor
+from ..compilers.inductor import Build, Step
+from ..runtime.recording import log
+from .caching import Outcome, environment_key, listening
+from .partitioner import carry_out
+from .planning import Request, decide
+
+# After each miss the next plan aims lower by the miss and this much more. Then comes the lowest.
+EXTRA_MARGINS = (0.005, 0.02, 0.06)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    run: Callable[..., Any]
+    outcome: Outcome | None
+    """None for a graph with no backward."""
+
+    @property
+    def fits(self) -> bool:
+        plan = self.outcome and self.outcome.plan
+        return plan is None or plan.budget is None or plan.peak <= plan.budget
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], request: Request, settings: dict[str, Any]
+) -> Compiled:
+    """Returns the lowest plan if none fits. `settings` are Inductor's."""
+    compiled = _compile_once(module, inputs, request, settings)
+    for extra in (*EXTRA_MARGINS, None):
+        outcome = compiled.outcome
+        if outcome is None or compiled.fits or outcome.is_lowest:
+            break
+        plan = outcome.plan
+        log.debug(
+            "planned %d bytes, compiled %d, budget %d: planning again",
+            outcome.planned_peak,
+            plan.peak,
+            plan.budget,
+        )
+        margin = 1 - outcome.planned_peak / plan.peak + (extra or 0)
+        request = replace(
+            request, margin=max(margin, request.margin + (extra or 0)), last_resort=extra is None
+        )
+        compiled = _compile_once(module, inputs, request, settings)
+        if compiled.outcome is not None:
+            spent = plan.solve_seconds + compiled.outcome.plan.solve_seconds
+            compiled.outcome.plan = replace(compiled.outcome.plan, solve_seconds=spent)
+    return compiled
+
+
+def _compile_once(
+    module: fx.GraphModule, inputs: Sequence[Any], request: Request, settings: dict[str, Any]
+) -> Compiled:
+    partition = _Partition(request)
+    with listening() as heard:
+
+        def correct(peak: int, held: int) -> None:
+            plan = heard[-1].plan
+            heard[-1].plan = replace(plan, peak=peak, budget=peak if request.budget.lowest else plan.budget)
+            heard[-1].held = held
+
+        if request.target.fused:
+            run = inductor.compile_with(
+                module, inputs, partition, Build(lambda: partition.step, correct), settings
+            )
+        else:
+            run = aot.compile_eagerly(module, inputs, partition)
+    return Compiled(run, heard[-1] if heard else None)
+
+
+class _Partition(aot.PartitionerBase):
+    step: Step
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+    def __call__(
+        self, joint: fx.GraphModule, joint_inputs: Sequence[object], *, num_fwd_outputs: int, **_: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        decision = decide(joint, num_fwd_outputs, self.request)
+        forward, backward = carry_out(joint, decision)
+        lifted, problem = decision.choice.lifted, decision.choice.lifted.problem
+        self.step = Step(
+            lifted.ruler.sizes,
+            lifted.ruler.device,
+            saved=tuple(node.name for node in aot.outputs_of(forward.graph)[num_fwd_outputs:]),
+            incoming=problem.size_of(problem.ops[problem.boundary].writes),
+            handover=problem.ops[-1].scratch,
+            version=environment_key(),
+        )
+        return forward, backward
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Partition:
+        return self  # Inductor copies its settings, and `step` holds a whole ShapeEnv.
+
+    def uuid(self) -> str:
+        return f"{environment_key()} {self.request}"

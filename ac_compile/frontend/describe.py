@@ -1,0 +1,74 @@
+"""Puts a choice into words: its Plan, and the error when it is over the budget."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .._torch import ops
+from ..compilers.calls import Layout
+from ..errors import BudgetError
+from ..lift import Lifted
+from ..lift.names import module_name, op_name, source_line
+from ..plan import Plan, TensorInfo, format_bytes, tensor_table
+from ..planner import Kind
+from .choice import Choice
+
+
+def describe(choice: Choice, budget: int | None, notes: list[str], fastest_seconds: float | None) -> Plan:
+    lifted, schedule, problem = choice.lifted, choice.schedule, choice.lifted.problem
+    timeline = choice.planner.kernel.simulate(schedule.order)
+    boundary = schedule.order.index(problem.boundary)
+    read_later = {buffer for op in schedule.order[boundary + 1 :] for buffer in problem.ops[op].reads}
+    ran: set[int] = set()
+    repeated: list[int] = []
+    for op in schedule.order:
+        if op in ran:
+            repeated += (
+                b for b in problem.ops[op].writes if problem.buffers[b].kind is not Kind.REPLAY_STATE
+            )
+        ran.add(op)
+    saved = [
+        buffer
+        for buffer in timeline.held_across(boundary)
+        if problem.buffers[buffer].kind is not Kind.OUTPUT
+        or (buffer in read_later and buffer not in repeated)
+    ]
+    if fastest_seconds is None:
+        fastest_seconds = min(sum(op.seconds for op in problem.ops), schedule.seconds)
+    return Plan(
+        peak=schedule.peak,
+        budget=budget,
+        solve_seconds=0.0,
+        slowdown=schedule.seconds / fastest_seconds if fastest_seconds else 1.0,
+        saved=tensor_infos(lifted, saved),
+        recomputed=tensor_infos(lifted, repeated),
+        at_peak=tensor_infos(lifted, timeline.live_at(int(timeline.heights.argmax()))),
+        tiled=choice.tiled,
+        notes=(*choice.notes, *notes),
+    )
+
+
+def tensor_infos(lifted: Lifted, buffers: Iterable[int]) -> tuple[TensorInfo, ...]:
+    """Largest first. Numbers, and tensors on other devices, are left out."""
+    infos = []
+    for index in buffers:
+        node, buffer = lifted.buffer_nodes[index], lifted.problem.buffers[index]
+        if buffer.size and (tensors := ops.tensors_of(node)):
+            layout = Layout.of(tensors[0], lifted.ruler.sizes)
+            what = op_name(node), layout.shape, str(layout.dtype).removeprefix("torch.")
+            if buffer.kind is Kind.REPLAY_STATE:
+                what = "generator state", (buffer.size,), "uint8"
+            infos.append(TensorInfo(what[0], module_name(node), source_line(node), *what[1:], buffer.size))
+    return tuple(sorted(infos, key=lambda info: -info.nbytes))
+
+
+def budget_error(lowest: Plan) -> BudgetError:
+    assert lowest.budget is not None
+    lines = [
+        f"A budget of {format_bytes(lowest.budget)} ({lowest.budget} bytes) cannot be met: the lowest peak found "
+        f"is {format_bytes(lowest.peak)} ({lowest.peak} bytes). Held at that peak:",
+        *tensor_table(lowest.at_peak),
+        *(f"Note: {note}." for note in lowest.notes),
+        f'Use budget={lowest.peak} or more, budget="min", or a smaller batch.',
+    ]
+    return BudgetError("\n".join(lines), lowest.peak)

@@ -1,0 +1,120 @@
+"""From a joint graph and a budget to a decision: the shapes covered, the schedule and its Plan."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+
+from torch import fx
+
+from .._torch import aot
+from ..lift import Tags, Target, clean, lift
+from ..lift.tags import warn_of_offloading
+from ..plan import Plan
+from ..planner import Planner
+from .budget import Budget
+from .choice import Choice, Chooser
+from .describe import describe
+from .shapes import Shapes
+
+
+@dataclass(frozen=True)
+class Request:
+    budget: Budget
+    target: Target
+    tiling: bool = False
+    margin: float = 0.0
+    """The share of the budget to leave unused, after the compiler overshot an earlier plan."""
+    last_resort: bool = False
+    """Take the lowest plan for this very call, whatever the budget."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    choice: Choice
+    plan: Plan
+    is_lowest: bool
+    """No other plan would take less memory."""
+
+
+def decide(joint: fx.GraphModule, num_fwd_outputs: int, request: Request) -> Decision:
+    """The plan may be over its budget; the caller decides what to do about that."""
+    start = time.perf_counter()
+    clean(joint.graph)
+    if aot.is_nested_region(joint.graph):
+        request = replace(request, budget=Budget())  # The calling graph's plan counts what it saves.
+    elif not request.margin and not request.last_resort:
+        warn_of_offloading(joint.graph.nodes)
+    planning = _Planning(joint, num_fwd_outputs, request)
+    shapes, choice, budget, is_lowest = planning.run()
+    if request.budget:
+        shapes.guard()
+    plan = describe(
+        choice, budget, shapes.notes(guarded=bool(request.budget)), planning.fastest_seconds(shapes)
+    )
+    return Decision(choice, replace(plan, solve_seconds=time.perf_counter() - start), is_lowest)
+
+
+class _Planning:
+    def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, request: Request) -> None:
+        self.joint, self.num_fwd_outputs, self.request = joint, num_fwd_outputs, request
+        self._choosers: dict[str, Chooser] = {}
+
+    def run(self) -> tuple[Shapes, Choice, int | None, bool]:
+        request, budget = self.request, self.request.budget
+        call = Shapes.of_call(self.joint.graph)
+        if not budget:
+            return call, self._as_written(call, Tags.BINDING), None, False
+        if budget.lowest:
+            choice = self._chooser(call.by_powers()).lowest
+            return call.by_powers(), choice, choice.schedule.peak, True
+
+        if budget.nbytes is None:
+            shapes = call.by_powers()
+            limit = int(self._as_written(shapes, Tags.IGNORED).schedule.peak * (budget.share or 0))
+        else:
+            limit = budget.nbytes
+            shapes = call.by_levels(lambda shapes: self._rough_peak(shapes) / limit)
+        aim = 0 if request.last_resort else int(limit * (1 - request.margin))
+        if not request.last_resort and (choice := self._chooser(shapes).within(aim)).schedule.peak <= aim:
+            return shapes, choice, limit, False
+        if shapes.lead is not None and budget.nbytes is not None:
+            shapes = shapes.only_call() if request.last_resort else self._shrink(shapes, aim)
+        chooser = self._chooser(shapes)
+        choice = chooser.within(aim) if chooser.lowest.schedule.peak < aim else chooser.lowest
+        return (
+            shapes,
+            choice,
+            limit,
+            choice is chooser.lowest and shapes in (shapes.only_call(), call.by_powers()),
+        )
+
+    def fastest_seconds(self, shapes: Shapes) -> float | None:
+        return self._chooser(shapes).planner.fastest.seconds if self.request.budget else None
+
+    def _shrink(self, shapes: Shapes, aim: int) -> Shapes:
+        if self._chooser(shapes.only_call()).lowest.schedule.peak > aim:
+            return shapes.only_call()
+        return shapes.shrunk(lambda smaller: self._chooser(smaller).lowest.schedule.peak <= aim)
+
+    def _chooser(self, shapes: Shapes) -> Chooser:
+        sizes = shapes.sizes()
+        key = str(sizes.ranges)
+        if key not in self._choosers:
+            request = self.request
+            self._choosers[key] = Chooser(
+                self.joint, self.num_fwd_outputs, sizes, request.target, request.tiling
+            )
+        return self._choosers[key]
+
+    def _as_written(self, shapes: Shapes, tags: Tags) -> Choice:
+        lifted = lift(self.joint, self.num_fwd_outputs, shapes.sizes(), self.request.target, tags)
+        planner = Planner(lifted.problem)
+        return Choice(lifted, planner, planner.classic)
+
+    def _rough_peak(self, shapes: Shapes) -> int:
+        """With nothing recomputed, and without running kernels to learn their scratch space."""
+        target = replace(self.request.target, probes=False)
+        return Planner(
+            lift(self.joint, self.num_fwd_outputs, shapes.sizes(), target, Tags.HINTS).problem
+        ).plain.peak

@@ -1,0 +1,136 @@
+"""Dynamic shapes: which range of sizes one plan is made for.
+
+The largest size in the call (usually the length) leads, and gets a guard at both ends. Any other
+is rounded up to a power of two.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import fx
+
+from .._torch.symbols import Dimension, Sizes, dimensions
+
+# A range ends where the peak with nothing recomputed passes these multiples of the budget. Sizes in
+# the first range pay nothing, and there are few enough for Dynamo's limit of eight compilations.
+LEVELS = (1, 2, 4, 16)
+# The sizes at which a range may end. Coarse, because looking at a size means lifting the graph.
+LADDER = sorted({2**power * third // 2 for power in range(1, 31) for third in (2, 3)})
+WIDEST = 4
+"""With no level to go by, a range ends at a power of this."""
+ASSUMED_SIZE = 4096
+"""For a size that depends on data and has no known bound."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    dims: tuple[Dimension, ...]
+    lead: Dimension | None = None
+    low: int = 0
+    high: int = 0
+    others_grow: bool = False
+
+    @classmethod
+    def of_call(cls, graph: fx.Graph) -> Shapes:
+        """Just the sizes in the call being compiled, or the largest that the user declared."""
+        dims = tuple(dimensions(graph))
+        free = [dim for dim in dims if dim.hint is not None and not dim.declared]
+        lead = max(free, key=_hint, default=None)
+        return cls(dims, lead, _hint(lead), _hint(lead)) if lead else cls(dims)
+
+    def sizes(self) -> Sizes:
+        return Sizes({dim.symbol: self._range(dim) for dim in self.dims}, self.dims)
+
+    def at(self, size: int) -> Shapes:
+        return replace(self, high=size)
+
+    def widened(self, low: int, high: int) -> Shapes:
+        if self.lead is None:
+            return self
+        return replace(self, low=max(low, self.lead.lowest), high=_clip(high, self.lead), others_grow=True)
+
+    def by_powers(self) -> Shapes:
+        high = WIDEST
+        while high < self.high:
+            high *= WIDEST
+        return self.widened(high // WIDEST + 1, high)
+
+    def by_levels(self, load_at: Callable[[Shapes], float]) -> Shapes:
+        """The range around this call in which `load_at` stays between two of LEVELS."""
+        if self.lead is None:
+            return self
+        hint, grown = self.high, replace(self, others_grow=True)
+        ends = [
+            size for size in LADDER if size < _clip(64 * hint, self.lead) and size >= max(self.lead.lowest, 2)
+        ]
+        ends.append(_clip(next(size for size in LADDER if size >= 64 * hint), self.lead))
+        here = bisect_right(ends, hint - 1)
+        load = load_at(grown.at(ends[here]))
+        level = bisect_right([level + 1e-9 for level in LEVELS], load)
+        if level == len(LEVELS):
+            return self.by_powers()
+
+        def last_within(limit: float, first: int, stop: int) -> int:
+            return bisect_right(ends, limit, first, stop, key=lambda size: load_at(grown.at(size))) - 1
+
+        below = last_within(LEVELS[level - 1], 0, here) if level else -1
+        return self.widened(
+            ends[below] + 1 if below >= 0 else 0, ends[last_within(LEVELS[level], here + 1, len(ends))]
+        )
+
+    def shrunk(self, fits: Callable[[Shapes], bool]) -> Shapes:
+        """The widest part of this range that fits, and never less than the call itself."""
+        assert self.lead is not None
+        hint = _hint(self.lead)
+        shapes = self if fits(self.at(hint)) else replace(self, others_grow=False)
+        larger = range(hint + 1, self.high + 1)
+        return shapes.at(hint + bisect_right(larger, False, key=lambda size: not fits(shapes.at(size))))
+
+    def only_call(self) -> Shapes:
+        return replace(self, high=_hint(self.lead), others_grow=False) if self.lead else self
+
+    def guard(self) -> None:
+        for dim in self.dims:
+            if dim.hint is not None and not dim.declared:
+                low, high = self._range(dim)
+                # A range of one size would turn the symbol into a constant.
+                dim.guard(min(low, high - 1), high)
+
+    def notes(self, guarded: bool) -> list[str]:
+        notes = []
+        for dim in self.dims:
+            low, high = self._range(dim)
+            if dim.hint is None:
+                basis = (
+                    "its known bound"
+                    if dim.highest is not None
+                    else "an assumption; torch._check can bound it"
+                )
+                notes.append(f"the data-dependent size {dim.symbol} is counted as {high}, {basis}")
+            elif dim.declared and dim.highest is None:
+                notes.append(
+                    f"size {dim.symbol} was declared with no max, so the peak holds only up to {high}"
+                )
+            elif guarded or dim.declared:
+                notes.append(f"the peak holds for size {dim.symbol} from {low} to {high}")
+            else:
+                notes.append(f"the peak is for size {dim.symbol} = {high}")
+        return notes
+
+    def _range(self, dim: Dimension) -> tuple[int, int]:
+        if dim is self.lead:
+            return min(self.low, self.high), self.high
+        if dim.hint is None or dim.declared:
+            return dim.lowest, dim.highest or dim.hint or ASSUMED_SIZE
+        return dim.lowest, _clip(1 << (dim.hint - 1).bit_length(), dim) if self.others_grow else dim.hint
+
+
+def _hint(dim: Dimension) -> int:
+    return dim.hint or 0
+
+
+def _clip(size: int, dim: Dimension) -> int:
+    return size if dim.highest is None else min(size, dim.highest)

@@ -1,0 +1,140 @@
+"""The rules that keep gradients right: each node's pass, what may repeat, and which inputs go stale."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+
+import torch
+from torch import fx
+
+from .._torch import aot, ops, symbols
+from .kinds import Nature, base_of, draw_device, nature_of
+from .tags import Tags, Wish, region_inputs, wishes
+
+
+class Facts:
+    def __init__(self, graph: fx.Graph, num_fwd_outputs: int, tags: Tags, replays: bool) -> None:
+        self.nodes = [node for node in graph.nodes if node.op != "output"]
+        returned = aot.outputs_of(graph)
+        self.outputs, self.gradients = returned[:num_fwd_outputs], returned[num_fwd_outputs:]
+        self.nature = {node: nature_of(node) for node in self.nodes}
+        self.differentiated = aot.differentiated_inputs(graph, num_fwd_outputs)
+        self.writes = {node: bases for node in self.nodes if (bases := _written_bases(node))}
+        self.needs_tangent = _descendants(self.nodes, filter(aot.is_backward_input, self.nodes))
+        self.backward = self._backward_nodes()
+        self.replays = replays
+
+        forward = [node for node in self.nodes if node not in self.backward]
+        self._wishes = wishes(forward, tags)
+        self.region_inputs = region_inputs(forward, self._wishes)
+        # What eager would have saved, and so checks for changes: the caller may change anything else.
+        self.eagerly_saved = {
+            base_of(source)
+            for node in self.backward
+            if not ops.is_view(node) and not symbols.is_symbolic(node)
+            for source in node.all_input_nodes
+        }
+
+        inputs = {node for node in forward if node.op == "placeholder" and _is_tensor(node)}
+        written = {
+            in_backward: {
+                b
+                for node, bases in self.writes.items()
+                if (node in self.backward) == in_backward
+                for b in bases
+            }
+            for in_backward in (False, True)
+        }
+        self.written_in_backward = written[True]
+        self._overwritten = inputs & {*written[False], *aot.inputs_written_after_forward(graph)}
+        unwatched = inputs - self.eagerly_saved - self.differentiated.keys()
+        self._may_change = self._overwritten | (inputs & written[True]) | unwatched
+        self.is_frozen = not all(map(self._is_epilogue, self.writes))
+        """Something writes in the middle of the graph, so its order stands and nothing repeats."""
+
+    def wish(self, node: fx.Node) -> Wish:
+        return self._wishes.get(node, Wish.NONE)
+
+    def is_stale(self, source: fx.Node, reader: fx.Node | None) -> bool:
+        """Whether `reader` (None: the gradients), run in the backward, needs a copy of this input."""
+        if reader is None or reader in self.backward:
+            return source in self._overwritten and source not in self.writes.get(reader, ())
+        return source in self._may_change
+
+    def can_repeat(self, node: fx.Node) -> bool:
+        nature, wish = self.nature[node], self.wish(node)
+        # A second run would bind a data-dependent size again, under saved tensors that use it.
+        if (
+            self.is_frozen
+            or nature is Nature.EFFECT
+            or wish is Wish.MUST_SAVE
+            or symbols.binds_unbacked(node)
+        ):
+            return False
+        if nature is Nature.PURE:
+            return not symbols.is_symbolic(node)
+        return self.replays and (nature is Nature.DRAW or wish.recomputes) and draw_device(node) is not None
+
+    def is_ordered(self, node: fx.Node) -> bool:
+        """Whether its first run keeps its pass, and its order among such nodes."""
+        return self.is_frozen or self.nature[node] is not Nature.PURE
+
+    def _backward_nodes(self) -> set[fx.Node]:
+        traced = {node for node in self.nodes if node.op == "call_function" and aot.traced_in_backward(node)}
+        for position, output in enumerate(self.outputs):
+            self.outputs[position] = self._before_backward_write(output, traced)
+        effects = [
+            node
+            for node in self.nodes
+            if self.nature[node] is not Nature.PURE and aot.traced_in_backward(node) is False
+        ]
+        # Passes that rewrite the graph can leave a backward tag on a node that the forward needs.
+        needed = _ancestors(self.nodes, [*filter(_is_node, self.outputs), *set(effects) - self.needs_tangent])
+        tuples = {node for node in traced if node.target is operator.getitem}
+        return _descendants(self.nodes, (traced - needed - tuples) | self.needs_tangent)
+
+    def _before_backward_write(self, output: object, traced: set[fx.Node]) -> object:
+        """An output that the backward writes to is traced as the result of that write."""
+        while isinstance(output, fx.Node) and output in self.writes and output in traced:
+            output = output.args[0]
+        return output
+
+    def _is_epilogue(self, node: fx.Node) -> bool:
+        """AOTAutograd ends each pass by copying new values into inputs; nothing reads the results."""
+        is_copy = node.target is torch.ops.aten.copy_.default
+        is_unread = all(user.op == "output" or user in self.writes for user in node.users)
+        return is_copy and is_unread and all(base.op == "placeholder" for base in self.writes[node])
+
+
+def _is_node(value: object) -> bool:
+    return isinstance(value, fx.Node)
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _written_bases(node: fx.Node) -> list[fx.Node]:
+    bases = []
+    for target in ops.written_arguments(node):
+        while ops.is_mutating((target := base_of(target)).target):
+            target = target.args[0]
+        bases.append(target)
+    return bases
+
+
+def _descendants(nodes: list[fx.Node], roots: Iterable[fx.Node]) -> set[fx.Node]:
+    found = set(roots)
+    for node in nodes:
+        if node in found:
+            found.update(user for user in node.users if user.op != "output")
+    return found
+
+
+def _ancestors(nodes: list[fx.Node], roots: Iterable[fx.Node]) -> set[fx.Node]:
+    found = set(roots)
+    for node in reversed(nodes):
+        if node in found:
+            found.update(node.all_input_nodes)
+    return found

@@ -1,0 +1,108 @@
+"""The bytes that tensors, subgraphs and the hand-over of gradients take."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+
+from .._torch import ops
+from .._torch.symbols import Sizes
+from ..compilers.calls import Call, Layout
+from ..compilers.devices import Profile
+from ..compilers.fusion import is_fusible
+from ..compilers.scratch import scratch_bytes
+from .kinds import base_of
+
+# Without a compiler, flex_attention holds up to this many float32 score matrices at once.
+SCORE_COPIES = {"flex_attention": 5, "flex_attention_backward": 8}
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """Measures in the bytes of one device. Tensors elsewhere count for nothing."""
+
+    sizes: Sizes
+    device: torch.device
+    profile: Profile
+    fused: bool
+    probes: bool
+
+    def tensor(self, tensor: object) -> int:
+        if not isinstance(tensor, torch.Tensor) or tensor.device != self.device:
+            return 0
+        elements = max(math.prod(map(self.sizes.most, tensor.shape)), Layout.of(tensor, self.sizes).span)
+        if tensor.layout == torch.strided:
+            elements += self.sizes(tensor.storage_offset())
+        return self.profile.allocated(elements * tensor.dtype.itemsize)
+
+    def node(self, node: fx.Node) -> int:
+        return sum(map(self.tensor, ops.tensors_of(node)))
+
+    def copy(self, node: fx.Node) -> int:
+        """A snapshot of an input, which keeps its strides."""
+        layout = Layout.of(node.meta["val"], self.sizes)
+        return self.profile.allocated(layout.span * layout.dtype.itemsize) * (layout.device == self.device)
+
+    def scratch(self, node: fx.Node, call: Call) -> int:
+        if ops.is_higher_order(node.target):
+            inner = max((self._peak_in_order(module.graph) for module in ops.subgraphs(node)), default=0)
+            if call.name in SCORE_COPIES and not self.fused:
+                query, key = call.inputs[:2]
+                inner += SCORE_COPIES[call.name] * 4 * math.prod(query.shape[:-1]) * key.shape[-2]
+            return inner
+        if not self.probes or (self.fused and is_fusible(node.target)):
+            return 0
+        if self.fused and "convolution" in call.name:
+            call = call.map(_channels_last)  # Inductor's choice for convolutions.
+        return scratch_bytes(call, self.device)
+
+    def handover(self, gradients: dict[fx.Node, fx.Node], taken: Iterable[fx.Node]) -> int:
+        """Autograd copies a gradient that shares its memory, or is laid out unlike its tensor."""
+        sharers = Counter([*map(base_of, gradients.values()), *taken])
+        shared = alone = 0
+        for tensor, gradient in gradients.items():
+            wanted, found = (node.meta.get("val") for node in (tensor, gradient))
+            if not isinstance(wanted, torch.Tensor) or not isinstance(found, torch.Tensor):
+                continue
+            base = base_of(gradient)
+            if sharers[base] > 1 or base.op == "placeholder" or self.node(base) < self.copy(tensor):
+                shared += self.copy(tensor)
+            elif _strides(Layout.of(wanted, self.sizes)) != _strides(Layout.of(found, self.sizes)):
+                alone = max(alone, self.copy(tensor))  # The original is freed before the next copy.
+        return shared + alone
+
+    def _peak_in_order(self, graph: fx.Graph) -> int:
+        """A subgraph's temporaries. Its results are counted by its caller."""
+        returned = set(map(base_of, graph.output_node().all_input_nodes))
+        live: dict[fx.Node, int] = {}
+        peak = 0
+        for node in reversed(graph.nodes):
+            if node.op == "call_function" and not ops.is_view(node):
+                sources = (base_of(source) for source in (node, *node.all_input_nodes))
+                live |= {s: self.node(s) for s in sources if s.op == "call_function" and s not in returned}
+                peak = max(peak, sum(live.values()) + self.scratch(node, Call.of(node, self.sizes)))
+                live.pop(node, None)
+        return peak
+
+
+def main_device(graph: fx.Graph) -> torch.device:
+    """The device that the budget is for: the accelerator that most results are on, if there is one."""
+    devices = Counter(tensor.device for node in graph.nodes for tensor in ops.tensors_of(node))
+    return max(
+        devices, key=lambda d: (d.type not in ("cpu", "meta"), devices[d]), default=torch.device("cpu")
+    )
+
+
+def _strides(layout: Layout) -> list[int]:
+    return [stride for size, stride in zip(layout.shape, layout.strides, strict=True) if size != 1]
+
+
+def _channels_last(value: object) -> object:
+    if not isinstance(value, Layout) or len(value.shape) != 4:
+        return value
+    return replace(value, strides=Layout.dense(value.shape, (1, 3, 2, 0), value.dtype, value.device).strides)

@@ -1,0 +1,88 @@
+"""The planner's front door: cuts for the coarse shape of a schedule, annealing for the rest."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from .cuts import cut_at_peaks, cut_between_passes
+from .edits import with_repeats
+from .kernel import Kernel
+from .problem import Kind, Problem, Schedule
+
+# Effort is counted in moves, never in seconds, so that every machine finds the same plan.
+STEPS_PER_OP = 500
+FEWEST_STEPS = 60_000
+MOST_STEPS = 1_500_000
+
+
+class Planner:
+    """Schedules for one problem. `effort` scales the search, for a quick look at many problems."""
+
+    def __init__(self, problem: Problem, effort: float = 1.0) -> None:
+        self.problem = problem
+        self.kernel = Kernel(problem)
+        self.steps = int(effort * min(max(STEPS_PER_OP * len(problem.ops), FEWEST_STEPS), MOST_STEPS))
+
+    @cached_property
+    def plain(self) -> Schedule:
+        """Repeats only what may not be saved."""
+        order = with_repeats(self.problem, range(len(self.problem.ops)), 0, set())
+        return self.kernel.simulate(order).schedule
+
+    @cached_property
+    def classic(self) -> Schedule:
+        """Also repeats cheap ops where that saves fewer bytes for the backward."""
+        return cut_between_passes(self.kernel)
+
+    @cached_property
+    def fastest(self) -> Schedule:
+        if not any(op.fusible for op in self.problem.ops):
+            return self.plain
+        # A fused repeat can take less time than writing its result and reading it back.
+        start = min(self.plain, self.classic, key=lambda schedule: schedule.seconds)
+        return self.kernel.anneal(start, start.peak, self.steps // 8)
+
+    @cached_property
+    def bound(self) -> int:
+        """No schedule has a lower peak: every op needs its own inputs and outputs at once."""
+        problem = self.problem
+        certain = {Kind.TEMPORARY, Kind.OUTPUT}
+        return max(
+            op.scratch
+            + problem.size_of([b for b in (*op.reads, *op.writes) if problem.buffers[b].kind in certain])
+            - (problem.size_of(op.writes) if op.overwrites else 0)
+            for op in map(problem.ops.__getitem__, self.plain.order)
+        )
+
+    @cached_property
+    def lowest(self) -> Schedule:
+        """The lowest peak found, then the least time at that peak."""
+        start = cut_at_peaks(self.kernel, self.fastest, (self.bound + self.fastest.peak // 8) // 2)
+        start = min(start, self.plain, self.classic, key=lambda schedule: schedule.peak)
+        low = self.kernel.anneal(start, self.bound, 2 * self.steps, descend=True)
+        return self.kernel.anneal(low, low.peak, self.steps // 2)
+
+    def attempt(self, budget: int) -> Schedule:
+        """One search for the fastest schedule within the budget. It may end above it."""
+        if self.fastest.peak <= budget:
+            return self.fastest
+        return self.kernel.anneal(cut_at_peaks(self.kernel, self.fastest, budget), budget, self.steps)
+
+    def within(self, budget: int) -> Schedule:
+        """The fastest schedule found within the budget, or `lowest` if even that is above it."""
+        if budget >= self.bound and (found := self.attempt(budget)).peak <= budget:
+            return found
+        if self.lowest.peak >= budget:
+            return self.lowest
+        return self.kernel.anneal(self.lowest, budget, self.steps)
+
+    def frontier(self, points: int) -> list[Schedule]:
+        """Schedules from the fastest down to the lowest, none both slower and higher than another."""
+        high, low = self.fastest.peak, max(self.lowest.peak, 1)
+        budgets = [int(low * (high / low) ** (step / (points - 1))) for step in range(1, points - 1)]
+        found = [self.lowest, self.fastest, *map(self.within, budgets)]
+        kept: list[Schedule] = []
+        for schedule in sorted(found, key=lambda schedule: (schedule.peak, schedule.seconds)):
+            if not kept or schedule.seconds < kept[-1].seconds:
+                kept.append(schedule)
+        return kept[::-1]
