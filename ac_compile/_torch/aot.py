@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,11 +13,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch._aot_autograd import descriptors
 from torch._guards import CompileContext, TracingContext, detect_fake_mode
+from torch._higher_order_ops.utils import redirect_to_mode
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.experimental._backward_state import BackwardState
 from torch.fx.node import _side_effectful_functions
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from .ops import leaves
 from .symbols import is_symbolic
@@ -40,13 +44,20 @@ def is_backward_state(node: fx.Node) -> bool:
 
 
 def traced_in_backward(node: fx.Node) -> bool | None:
-    """None for a node that a later pass made."""
+    """None in a custom Function's backward, and for some nodes that later passes made."""
     tag = node.meta.get("partitioner_tag")
     return None if tag is None else tag.endswith("backward")
 
 
-def give_pass_of(node: fx.Node, other: fx.Node) -> None:
-    node.meta["partitioner_tag"] = "is_backward" if traced_in_backward(other) else "is_forward"
+def set_pass(node: fx.Node, backward: bool) -> None:
+    node.meta["partitioner_tag"] = "is_backward" if backward else "is_forward"
+
+
+def was_written_in_place(node: fx.Node) -> bool:
+    """Whether the user's code behind this node was an in-place op, such as `add_` or `+=`."""
+    name, function = (node.meta.get("source_fn_stack") or [("", "")])[-1]
+    name = function if isinstance(function, str) else getattr(function, "__name__", name)
+    return name.endswith("_") or name in ("iadd", "isub", "imul", "itruediv", "setitem")
 
 
 def has_side_effect(node: fx.Node) -> bool:
@@ -162,15 +173,49 @@ def compile_eagerly(
     module: fx.GraphModule, inputs: Sequence[Any], partition: Partition, **options: Any
 ) -> Callable[..., Any]:
     """The "aot_eager" backend, with another partition. `options` are aot_autograd's."""
-    options = {"fw_compiler": run_as_it_is, "keep_inference_input_mutations": True} | options
-    return aot_autograd(partition_fn=partition, **options)(module, inputs)
+
+    def compile_pass(graph: fx.GraphModule, example: Sequence[Any]) -> Callable[..., Any]:
+        withdraw_donations()  # Nothing here overwrites a saved tensor.
+        return run_as_it_is(graph, example)
+
+    options = {"fw_compiler": compile_pass, "keep_inference_input_mutations": True} | options
+    with cond_in_regions():
+        return aot_autograd(partition_fn=partition, **options)(module, inputs)
+
+
+def withdraw_donations() -> None:
+    """AOTAutograd lets the backward overwrite saved tensors, and then refuses retain_graph."""
+    context = TracingContext.try_get()
+    if donated := context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
+        donated.clear()  # In place: with tensor subclasses, a second record shares this list.
+
+
+@contextmanager
+def cond_in_regions() -> Iterator[None]:
+    """torch has no rule for tracing `cond` inside a checkpoint region. Lends it the usual one."""
+    cond = torch.ops.higher_order.cond
+    missing = [
+        m for m in (_CachingTorchDispatchMode, _CachedTorchDispatchMode) if m not in cond.python_key_table
+    ]
+    for mode in missing:
+        redirect_to_mode(cond, mode)
+    try:
+        yield
+    finally:
+        for mode in missing:
+            del cond.python_key_table[mode]
+        cond._dispatch_cache.clear()
 
 
 def attach_to_cache_entry(value: object) -> None:
-    """Pickles `value` into AOTAutograd's cache entry for the graph being compiled."""
-    context = TracingContext.try_get()
-    if context is not None and context.fw_metadata is not None:
-        context.fw_metadata.ac_compile = value
+    """Pickles `value` into AOTAutograd's cache entry for the graph being partitioned.
+
+    The entry keeps the graph's metadata, which a partitioner is not handed, but its caller holds.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if "fw_metadata" in frame.f_code.co_varnames + frame.f_code.co_cellvars:
+            frame.f_locals["fw_metadata"].ac_compile = value
+            return
 
 
 def current_compile() -> object:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch import config as functorch_config
-from torch._guards import TracingContext
 from torch._inductor import config, ir
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -20,7 +19,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import fallbacks, lowerings
 from torch._inductor.scheduler import Scheduler
 
-from .aot import PartitionerBase
+from .aot import PartitionerBase, cond_in_regions
 
 _BUFFER = "ac_compile_buffer"
 # A kernel may run early, inside another, if its results are this small a part of what it reads.
@@ -76,20 +75,13 @@ def compile_with(
 ) -> Callable[..., Any]:
     """Compiles both passes now. `compile_graph` stands in for `compile_inner`."""
     settings = settings | {"custom_partitioner_fn": partitioner}
-    upfront = {"force_non_lazy_backward_lowering": True}
     if uses_cuda_graphs(settings):
-        # A recorded graph cannot look at retain_graph, and its parts could not be read back.
-        upfront["donated_buffer"], settings["graph_partition"] = False, False
-    with functorch_config.patch(upfront):
+        settings["graph_partition"] = False  # The peak is read from one generated function.
+    with functorch_config.patch(force_non_lazy_backward_lowering=True), cond_in_regions():
         return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=settings)
 
 
 compile_inner = compile_fx_inner
-
-
-def allow_retain_graph() -> None:
-    """The backward copies a saved tensor before overwriting it if the graph is kept (see wrapper.py)."""
-    TracingContext.get().fw_metadata.bw_donated_idxs = []
 
 
 class CacheKey(PartitionerBase):

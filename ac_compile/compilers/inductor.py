@@ -50,8 +50,10 @@ class Build:
         first_saved = len(outputs) - len(step.saved)
         held = dict(zip(step.saved, outputs[first_saved:], strict=True))
         held["the caller"] = _union(outputs[:first_saved]) | {"incoming": step.incoming}
+        if inductor.uses_cuda_graphs({}):
+            aot.withdraw_donations()  # A recorded graph cannot decide as it runs.
         compiled, backward = _compile(module, inputs, options, step, held)
-        inductor.allow_retain_graph()
+        aot.withdraw_donations()  # The code copies a saved tensor before overwriting it, if need be.
         at_end = sum(_union(backward.outputs).values()) + sum(held["the caller"].values()) + step.handover
         self._report(max(self._forward.peak, backward.peak, at_end), sum(_union(outputs).values()))
         return compiled

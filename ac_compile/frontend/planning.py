@@ -40,7 +40,7 @@ class Decision:
 def decide(joint: fx.GraphModule, num_fwd_outputs: int, request: Request) -> Decision:
     """The plan may be over its budget; the caller decides what to do about that."""
     start = time.perf_counter()
-    clean(joint.graph)
+    clean(joint.graph, num_fwd_outputs)
     if aot.is_nested_region(joint.graph):
         request = replace(request, budget=Budget())  # The calling graph's plan counts what it saves.
     elif not request.margin and not request.last_resort:

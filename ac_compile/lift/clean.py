@@ -9,9 +9,11 @@ from torch import fx
 
 from .._torch import aot, ops, symbols
 from .kinds import Nature, base_of, nature_of
+from .passes import settle_passes
 
 
-def clean(graph: fx.Graph) -> None:
+def clean(graph: fx.Graph, num_fwd_outputs: int) -> None:
+    settle_passes(graph, num_fwd_outputs)
     _merge_duplicates(graph)
     _read_sizes_early(graph)
     for node in reversed(graph.nodes):
@@ -35,7 +37,7 @@ def _read_sizes_early(graph: fx.Graph) -> None:
         ):
             tensor = node.args[0]
             (last_input if tensor.op == "placeholder" else tensor).append(node)
-            aot.give_pass_of(node, tensor)
+            aot.set_pass(node, bool(aot.traced_in_backward(tensor)))
 
 
 def _merge_duplicates(graph: fx.Graph) -> None:

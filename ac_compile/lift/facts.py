@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable
-
 import torch
 from torch import fx
 
 from .._torch import aot, ops, symbols
 from .kinds import Nature, base_of, draw_device, nature_of
+from .passes import backward_nodes, descendants
 from .tags import Tags, Wish, region_inputs, wishes
 
 
@@ -21,8 +19,8 @@ class Facts:
         self.nature = {node: nature_of(node) for node in self.nodes}
         self.differentiated = aot.differentiated_inputs(graph, num_fwd_outputs)
         self.writes = {node: bases for node in self.nodes if (bases := _written_bases(node))}
-        self.needs_tangent = _descendants(self.nodes, filter(aot.is_backward_input, self.nodes))
-        self.backward = self._backward_nodes()
+        self.needs_tangent = descendants(self.nodes, filter(aot.is_backward_input, self.nodes))
+        self.backward = backward_nodes(self.nodes, self.outputs)
         self.replays = replays
 
         forward = [node for node in self.nodes if node not in self.backward]
@@ -80,35 +78,11 @@ class Facts:
         """Whether its first run keeps its pass, and its order among such nodes."""
         return self.is_frozen or self.nature[node] is not Nature.PURE
 
-    def _backward_nodes(self) -> set[fx.Node]:
-        traced = {node for node in self.nodes if node.op == "call_function" and aot.traced_in_backward(node)}
-        for position, output in enumerate(self.outputs):
-            self.outputs[position] = self._before_backward_write(output, traced)
-        effects = [
-            node
-            for node in self.nodes
-            if self.nature[node] is not Nature.PURE and aot.traced_in_backward(node) is False
-        ]
-        # Passes that rewrite the graph can leave a backward tag on a node that the forward needs.
-        needed = _ancestors(self.nodes, [*filter(_is_node, self.outputs), *set(effects) - self.needs_tangent])
-        tuples = {node for node in traced if node.target is operator.getitem}
-        return _descendants(self.nodes, (traced - needed - tuples) | self.needs_tangent)
-
-    def _before_backward_write(self, output: object, traced: set[fx.Node]) -> object:
-        """An output that the backward writes to is traced as the result of that write."""
-        while isinstance(output, fx.Node) and output in self.writes and output in traced:
-            output = output.args[0]
-        return output
-
     def _is_epilogue(self, node: fx.Node) -> bool:
         """AOTAutograd ends each pass by copying new values into inputs; nothing reads the results."""
         is_copy = node.target is torch.ops.aten.copy_.default
         is_unread = all(user.op == "output" or user in self.writes for user in node.users)
         return is_copy and is_unread and all(base.op == "placeholder" for base in self.writes[node])
-
-
-def _is_node(value: object) -> bool:
-    return isinstance(value, fx.Node)
 
 
 def _is_tensor(node: fx.Node) -> bool:
@@ -122,19 +96,3 @@ def _written_bases(node: fx.Node) -> list[fx.Node]:
             target = target.args[0]
         bases.append(target)
     return bases
-
-
-def _descendants(nodes: list[fx.Node], roots: Iterable[fx.Node]) -> set[fx.Node]:
-    found = set(roots)
-    for node in nodes:
-        if node in found:
-            found.update(user for user in node.users if user.op != "output")
-    return found
-
-
-def _ancestors(nodes: list[fx.Node], roots: Iterable[fx.Node]) -> set[fx.Node]:
-    found = set(roots)
-    for node in reversed(nodes):
-        if node in found:
-            found.update(node.all_input_nodes)
-    return found
