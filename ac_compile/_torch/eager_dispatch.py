@@ -24,6 +24,11 @@ class DispatchMode(TorchDispatchMode):
         """Or Dynamo would stand aside, and `torch.cond` and FlexAttention depend on it."""
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`runs_uncompiled` does the same at no cost per call."""
+        return False
+
 
 def innermost_mode(kind: type[_Mode]) -> _Mode | None:
     return next((m for m in reversed(_get_current_dispatch_mode_stack()) if isinstance(m, kind)), None)
@@ -47,6 +52,8 @@ def inside_custom_function() -> bool:
 
 def inside_inductor_code() -> bool:
     """Generated code calls some operators, then overwrites their results with kernels that no mode sees."""
+    if torch.is_grad_enabled():  # It always runs with gradients off, and the search below is slow.
+        return False
     compiled = getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None)
     return compiled is not None and frame_running(compiled.__call__.__code__) is not None
 

@@ -82,6 +82,9 @@ class Traits:
     overwrites: bool = False
     """It sets every element that it writes, without reading it."""
     bumps_version_first: bool = False
+    tracks_statistics: bool = False
+    """It is a batch norm, whose writes autograd does not notice."""
+    returns_new: bool = True
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What was passed for a parameter: None if it was left at its default, or does not exist."""
@@ -112,6 +115,8 @@ def traits_of(op: Any) -> Traits:
         leaves_uninitialized=allocates,
         overwrites=name in _OVERWRITES or (op.namespace == "aten" and written == ("out",)),
         bumps_version_first=op.name().removesuffix(".default") in custom_ops.OPDEFS,
+        tracks_statistics=name in _BATCH_NORMS,
+        returns_new=any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns),
     )
 
 

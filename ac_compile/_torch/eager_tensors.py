@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,23 +12,18 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-_is_plain_by_keys: dict[int, bool] = {}
+_NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage and a `Layout` say all there is to say about the tensor."""
-    keys = torch._C._dispatch_keys(tensor)
-    plain = _is_plain_by_keys.get(keys.raw_repr())
-    if plain is None:
-        plain = _is_plain_by_keys[keys.raw_repr()] = (
-            tensor.layout is torch.strided
-            and torch._C._has_storage(tensor)
-            and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-            and not any(
-                map(keys.has, (DispatchKey.Python, DispatchKey.ZeroTensor, DispatchKey.Functionalize))
-            )
-        )
-    return plain
+    return (
+        type(tensor).__torch_dispatch__ is _NO_DISPATCH
+        and tensor.layout is torch.strided
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+    )
 
 
 class Layout(NamedTuple):
@@ -83,18 +78,24 @@ def version(tensor: Tensor) -> int:
 
 def detached(tensor: Tensor) -> Tensor:
     """An alias with no history that shares the version counter, as `detach` in a mode would not."""
+    if not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.ADInplaceOrView):
+        return _detach_unseen(tensor)
     with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
-        if not is_plain(tensor):
-            return tensor.detach()
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            return tensor.detach()
+        return _detach_unseen(tensor)
+
+
+def _detach_unseen(tensor: Tensor) -> Tensor:
+    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
+        return tensor.detach()
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return tensor.detach()
 
 
 def dispatches_to_subclass(types: tuple[type, ...]) -> bool:
     """Whether the subclasses handle calls themselves. Those used for tracing leave that to their modes."""
     if any(issubclass(kind, (FakeTensor, FunctionalTensor)) for kind in types):
         return False
-    return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
+    return any(kind.__torch_dispatch__ is not _NO_DISPATCH for kind in types)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -117,9 +118,8 @@ def unwrap(wrapper: Tensor) -> tuple[list[Tensor], Callable[[list[Tensor]], Tens
     return list(inner.values()), rewrap
 
 
-def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
+def plain_parts(tensor: Tensor) -> list[Tensor]:
     if is_plain(tensor):
-        yield tensor
-    elif is_traceable_wrapper_subclass(tensor):
-        for inner in unwrap(tensor)[0]:
-            yield from plain_parts(inner)
+        return [tensor]
+    inner = unwrap(tensor)[0] if is_traceable_wrapper_subclass(tensor) else []
+    return [part for wrapped in inner for part in plain_parts(wrapped)]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ac_compile._torch.eager_dispatch import DispatchMode
+from ac_compile._torch.eager_dispatch import DispatchMode, runs_uncompiled
 from ac_compile._torch.eager_operators import Operator, Traits, traits_of
 from ac_compile._torch.eager_tensors import dispatches_to_subclass
 
@@ -21,6 +21,9 @@ class Operand:
 
     def read(self) -> Tensor:
         raise NotImplementedError
+
+    def release(self, for_good: bool) -> None:
+        """Its step has read it, for the last time if `for_good`."""
 
 
 def find(kind: type[_Leaf], values: Iterable[Any]) -> list[_Leaf]:
@@ -56,7 +59,16 @@ class Invocation(NamedTuple):
         return find(kind, (*self.args, *self.kwargs.values()))
 
     def written(self, kind: type[_Leaf]) -> list[_Leaf]:
-        return find(kind, map(self.argument, self.traits.written))
+        return find(kind, map(self.argument, self.traits.written)) if self.traits.written else []
+
+    def without_running_statistics(self) -> Invocation:
+        """A batch norm in training gives the same results without them. Anything else is returned as is."""
+        if not (self.traits.tracks_statistics and self.argument("training")):
+            return self
+        pairs = zip(self.traits.parameters, self.args, strict=False)
+        return self._replace(
+            args=tuple([None if name in self.traits.written else arg for name, arg in pairs])
+        )
 
     def replacing(self, kind: type[_Leaf], convert: Callable[[_Leaf], Any]) -> Invocation:
         args = tuple([_replace(kind, convert, value) for value in self.args])
@@ -67,6 +79,7 @@ class Invocation(NamedTuple):
 class Interceptor(DispatchMode):
     """Sees each operator on ordinary tensors. A wrapper subclass such as DTensor unwraps first."""
 
+    @runs_uncompiled
     def __torch_dispatch__(
         self,
         op: Operator,

@@ -26,6 +26,8 @@ _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "_scaled_mm", "_grouped_m
 # Matched by name, because other libraries register their kernels only if and when they are imported.
 _ATTENTION_WORDS = ("attention", "flash_fwd", "flash_attn")
 
+_spelling = functools.cache(str)
+
 
 def keep_matmuls_and_attention(op: Operator, /, *args: Any, **kwargs: Any) -> bool:
     return _is_matmul_or_attention(op)
@@ -44,7 +46,7 @@ class KeepListed:
         self.overloads = overloads
 
     def __call__(self, op: Operator, /, *args: Any, **kwargs: Any) -> bool:
-        return str(op) in self.overloads
+        return _spelling(op) in self.overloads
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _keep_listed, (self.overloads,)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ac_compile._torch.eager_dispatch import backward_id, innermost_mode
+from ac_compile._torch.eager_tensors import is_plain
 from ac_compile.eager import generators, replay, saved
 from ac_compile.eager.invocation import Interceptor, Invocation
 from ac_compile.eager.policy import Policy, keeps
@@ -70,8 +71,9 @@ class Recorder(Interceptor):
         return saved.pack(tensor, self._save_part)
 
     def _save_part(self, tensor: Tensor) -> saved.Saved:
-        reference = self.tape.refer_to(tensor)
+        reference = self.tape.refer_to(tensor) if is_plain(tensor) else Snapshot(tensor)
         if isinstance(reference, Snapshot):
+            reference.saved_by_autograd = True
             return reference.read
         return functools.partial(_recompute, self.tape, reference)
 

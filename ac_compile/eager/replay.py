@@ -71,7 +71,7 @@ def _missing_steps(wanted: Result) -> list[Step]:
         result = results.pop()
         if result.tensor is None and result.step is not None and result.step not in steps:
             steps.add(result.step)
-            results += result.step.invocation.operands(Result)
+            results += [operand for operand in result.step.operands if isinstance(operand, Result)]
     return sorted(steps, key=lambda step: step.time, reverse=True)
 
 
@@ -89,5 +89,6 @@ def _run(steps: list[Step], loans: _Loans | None) -> None:
 
 def _gather_parameters(steps: list[Step], cleanup: contextlib.ExitStack) -> None:
     for step in reversed(steps):
-        for snapshot in step.invocation.operands(Snapshot):
-            snapshot.gather(cleanup)
+        for operand in step.operands:
+            if isinstance(operand, Snapshot):
+                operand.gather(cleanup)

@@ -23,20 +23,22 @@ _fsdp_groups: weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[Any]] = weak
 class Snapshot(Operand):
     """Holds a tensor by reference. A write that no mode saw coming makes `read` raise."""
 
-    __slots__ = ("_tensor", "_versions")
+    __slots__ = ("_plain", "_tensor", "_version", "_wrapper", "saved_by_autograd")
 
     def __init__(self, tensor: Tensor, wrapper: Tensor | None = None) -> None:
         """`wrapper` is the subclass instance around `tensor`: writes through it bump only its version."""
         self._tensor = detached(tensor)
-        witnesses = [self._tensor] if wrapper is None else [self._tensor, detached(wrapper)]
-        self._versions = [(witness, version(witness)) for witness in witnesses]
-        if not is_plain(tensor):
+        self._version = version(tensor)
+        self._wrapper = None if wrapper is None else Snapshot(wrapper)
+        self.saved_by_autograd = False
+        self._plain = is_plain(tensor)
+        if not self._plain:
             return
         storage = tensor.untyped_storage()
         if tensor.is_inference():  # It has no version to check.
             _move_to_copy([self], storage)
-        elif storage in _snapshots:
-            _snapshots[storage].add(self)
+        elif (others := _snapshots.get(storage)) is not None:
+            others.add(self)
         else:
             _snapshots[storage] = weakref.WeakSet([self])
 
@@ -62,11 +64,11 @@ class Snapshot(Operand):
                 cleanup.enter_context(eager_fsdp.gathered(group))
 
     def _unseen_writes(self) -> int:
-        return max((version(witness) - seen for witness, seen in self._versions), default=0)
+        own = version(self._tensor) - self._version
+        return own if self._wrapper is None else max(own, self._wrapper._unseen_writes())
 
     def _is_freed(self) -> bool:
-        tensor = self._tensor
-        return is_plain(tensor) and tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+        return self._plain and self._tensor.untyped_storage().nbytes() == 0 and self._tensor.numel() > 0
 
     def _description(self) -> str:
         return f"a {self._tensor.dtype} tensor of shape {list(self._tensor.shape)}"
@@ -74,9 +76,10 @@ class Snapshot(Operand):
 
 def preserve_written(invocation: Invocation) -> None:
     """Call before running an operator."""
-    written = invocation.written(Tensor)
+    written, traits = invocation.written(Tensor), invocation.traits
     for tensor in written:
-        preserve(tensor, _count_aliases(tensor, written) if invocation.traits.bumps_version_first else 0)
+        early_bumps = _count_aliases(tensor, written) if traits.bumps_version_first else 0
+        preserve(tensor, early_bumps, autograd_minds=not traits.tracks_statistics)
 
 
 def _count_aliases(tensor: Tensor, tensors: list[Tensor]) -> int:
@@ -85,19 +88,19 @@ def _count_aliases(tensor: Tensor, tensors: list[Tensor]) -> int:
     return sum(is_plain(other) and other.untyped_storage() is tensor.untyped_storage() for other in tensors)
 
 
-def preserve(tensor: Tensor, early_bumps: int = 0) -> None:
+def preserve(tensor: Tensor, early_bumps: int = 0, autograd_minds: bool = True) -> None:
     """Call before a write to `tensor`. `early_bumps` is how far that write has already moved its version."""
     for part in plain_parts(tensor):
         storage = part.untyped_storage()
         if (group := eager_fsdp.gathering_group()) is not None:
             _fsdp_groups[storage] = weakref.ref(group)
             continue
+        watching = _snapshots.get(storage, ())
+        threatened = [s for s in watching if autograd_minds or not s.saved_by_autograd]
         # Those that are already stale stay behind, and raise when they are read.
-        intact = [
-            s for s in _snapshots.pop(storage, ()) if s._unseen_writes() <= early_bumps and not s._is_freed()
-        ]
-        if intact:
+        if intact := [s for s in threatened if s._unseen_writes() <= early_bumps and not s._is_freed()]:
             _move_to_copy(intact, storage)
+            _snapshots[storage].difference_update(intact)
 
 
 def _move_to_copy(snapshots: list[Snapshot], storage: UntypedStorage) -> None:
@@ -109,4 +112,4 @@ def _move_to_copy(snapshots: list[Snapshot], storage: UntypedStorage) -> None:
     copy = copy_bytes(storage, start, end)
     for snapshot, layout in zip(snapshots, layouts, strict=True):
         snapshot._tensor = layout._replace(offset=layout.offset - start // layout.dtype.itemsize).on(copy)
-        snapshot._versions = []
+        snapshot._version, snapshot._wrapper = version(snapshot._tensor), None

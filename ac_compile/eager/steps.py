@@ -11,6 +11,7 @@ import itertools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -42,13 +43,19 @@ class Result(Operand):
             )
         return self.tensor
 
+    def release(self, for_good: bool) -> None:
+        if for_good:
+            self.step = self.tensor = None
+        else:
+            self.evict()
+
     def evict(self) -> None:
         """Drop the value if it can be computed again."""
         if self.step is not None:
             self.tensor = None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Template(Operand):
     """Stands for an operand whose values do not matter, so that they are not recomputed."""
 
@@ -62,71 +69,70 @@ class Template(Operand):
 class Step:
     """One call of an operator. Its outputs are the tensors that it writes, then those that it returns."""
 
-    __slots__ = ("default_dtype", "device", "grad_mode", "invocation", "readers", "sizes", "states", "time")
-
     def __init__(self, invocation: Invocation, states: generators.States) -> None:
         self.invocation = invocation
-        self.states = states
+        self.operands = invocation.operands(Operand)
         self.time = next(_clock)
         self.readers: list[weakref.ref[Result]] = []
-        self.sizes: dict[int, int] = {}
-        self.device: torch.device | None = None
-        self.default_dtype = torch.get_default_dtype()
-        self.grad_mode = torch.is_grad_enabled()  # Some kernels return a workspace only when it is on.
+        self._states = states
+        self._sizes: dict[int, int] = {}
+        self._accelerator: int | None = None
+        self._default_dtype = torch.get_default_dtype()
+        self._grad_mode = torch.is_grad_enabled()  # Some kernels return a workspace only when it is on.
 
-    def add_output(self, output: int, storage: UntypedStorage) -> None:
-        self.sizes[output] = storage.nbytes()
-        if storage.device.type != "cpu":
-            self.device = storage.device
+    def add_output(self, output: int, tensor: Tensor) -> None:
+        self._sizes[output] = tensor.untyped_storage().nbytes()
+        if not tensor.is_cpu:
+            self._accelerator = tensor.device.index
 
     def replay(self, *, for_good: bool) -> list[Result]:
         """Run again and return the readers served. After a replay `for_good` the step is unreachable."""
         invocation = self._take_operands(for_good)
-        with self._original_settings():
-            outputs = [*invocation.written(Tensor), *find(Tensor, [invocation.run()])]
+        outputs = [*invocation.written(Tensor), *find(Tensor, [self._run_as_before(invocation)])]
         readers = [reader for reference in self.readers if (reader := reference()) is not None]
-        storages = {output: self._checked_storage(outputs, output) for output in self.sizes}
         for reader in readers:
-            reader.tensor = reader.layout.on(storages[reader.output])
+            reader.tensor = reader.layout.on(self._checked_storage(outputs, reader.output))
             if for_good:
                 reader.step = None
         return readers
 
     def _take_operands(self, for_good: bool) -> Invocation:
-        tensors = {id(operand): operand.read() for operand in self.invocation.operands(Operand)}
-        for result in self.invocation.operands(Result):
-            if for_good:
-                result.step = None
-            if for_good or result.step is not None:
-                result.tensor = None
+        tensors = {operand: operand.read() for operand in self.operands}
+        for operand in self.operands:
+            operand.release(for_good)
         for operand in self.invocation.written(Operand):
-            tensor = tensors[id(operand)]
             handed_over = isinstance(operand, Result) and operand.tensor is None
-            if not handed_over or shares_storage(tensor):
-                tensors[id(operand)] = private_copy(tensor)
-        return self.invocation.replacing(Operand, lambda operand: tensors[id(operand)])
+            if not handed_over or shares_storage(tensors[operand]):
+                tensors[operand] = private_copy(tensors[operand])
+        return self.invocation.replacing(Operand, tensors.__getitem__)
 
-    @contextlib.contextmanager
-    def _original_settings(self) -> Iterator[None]:
-        with contextlib.ExitStack() as settings:
-            settings.enter_context(torch.set_grad_enabled(self.grad_mode))
-            if self.device is not None:
-                settings.enter_context(torch.accelerator.device_index(self.device.index))
-            if self.states:
-                settings.enter_context(generators.rewound(self.states))
-            if self.default_dtype != torch.get_default_dtype():
-                settings.callback(torch.set_default_dtype, torch.get_default_dtype())
-                torch.set_default_dtype(self.default_dtype)
-            yield
+    def _run_as_before(self, invocation: Invocation) -> Any:
+        same_dtype = self._default_dtype is torch.get_default_dtype()
+        with torch.set_grad_enabled(self._grad_mode):
+            if same_dtype and not self._states and self._accelerator is None:
+                return invocation.run()
+            device = torch.accelerator.device_index(self._accelerator)
+            with device, _default_dtype(self._default_dtype), generators.rewound(self._states):
+                return invocation.run()
 
     def _checked_storage(self, outputs: list[Tensor], output: int) -> UntypedStorage:
         storage = outputs[output].untyped_storage()
-        if storage.nbytes() != self.sizes[output]:
+        if storage.nbytes() != self._sizes[output]:
             raise RuntimeError(
-                f"{self.invocation.op} gave {self.sizes[output]} bytes in the forward and {storage.nbytes()} "
+                f"{self.invocation.op} gave {self._sizes[output]} bytes in the forward and {storage.nbytes()} "
                 "when recomputed, so it depends on more than its arguments. Have the policy keep it."
             )
         return storage
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    present = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(present)
 
 
 def private_copy(tensor: Tensor) -> Tensor:

@@ -59,7 +59,8 @@ class Tape:
             self._origins.pop(part.untyped_storage(), None)
 
     def forget_all(self) -> None:
-        self._origins.clear()
+        if self._origins:
+            self._origins.clear()
 
     def expose(self, tensor: Tensor) -> None:
         """Code that the tape cannot see has this tensor, and may write to it."""
@@ -67,15 +68,13 @@ class Tape:
         if not isinstance(tensor, torch.nn.Parameter):
             preserve(tensor)
 
-    def note_wrapper(self, wrapper: Tensor) -> None:
-        for part in plain_parts(wrapper):
-            if part is not wrapper:
-                self._wrappers[part.untyped_storage()] = weakref.ref(wrapper)
+    def note_wrapper(self, tensor: Tensor) -> None:
+        if not is_plain(tensor):
+            for part in plain_parts(tensor):
+                self._wrappers[part.untyped_storage()] = weakref.ref(tensor)
 
     def refer_to(self, tensor: Tensor, level: int = -1) -> Result | Snapshot:
-        """The tensor's present value, as the region at `level` will obtain it."""
-        if not is_plain(tensor):
-            return Snapshot(tensor)
+        """A plain tensor's present value, as the region at `level` will obtain it."""
         storage = tensor.untyped_storage()
         origin = self._origins.get(storage)
         if origin is not None:
@@ -87,30 +86,34 @@ class Tape:
         return Snapshot(tensor, wrapper() if wrapper else None)
 
     def run_unrecorded(self, invocation: Invocation) -> Any:
-        preserve_written(invocation)
-        for tensor in invocation.written(Tensor):
-            self.forget(tensor)
+        if invocation.traits.written:
+            preserve_written(invocation)
+            for tensor in invocation.written(Tensor):
+                self.forget(tensor)
         return invocation.run()
 
     def record(self, invocation: Invocation) -> Any:
-        """Run the operator, and remember how to run it again if that is safe."""
-        operands, written = invocation.operands(Tensor), invocation.written(Tensor)
-        if invocation.traits.is_higher_order or not all(map(is_plain, operands)):
+        """Run the operator, and remember how to run it again if that is safe and of any use."""
+        repeat = invocation.without_running_statistics()
+        operands, written = repeat.operands(Tensor), repeat.written(Tensor)
+        if repeat.traits.is_higher_order or not all(map(is_plain, operands)):
             for tensor in operands:  # The result may wrap them, and be written to later.
                 self.forget(tensor)
             return self.run_unrecorded(invocation)
-        if not _can_repeat(invocation, operands, written):
+        useful = repeat.traits.returns_new or any(t.untyped_storage() in self._origins for t in written)
+        if not (useful and _can_repeat(repeat, operands, written)):
             return self.run_unrecorded(invocation)
+
         for tensor in written:
-            self._expect_write(tensor, invocation)
-        states = generators.capture(invocation) if generators.draws(invocation) else []
-        steps = [self._step(invocation, states, level) for level in range(self.depth)]
-        rewritten = [(n, t, self._origins.get(t.untyped_storage())) for n, t in enumerate(written)]
+            self._expect_write(tensor, repeat)
+        states = generators.capture(repeat) if generators.draws(repeat) else []
+        steps = [self._step(repeat, states, level) for level in range(self.depth)]
+        before = [self._origins.get(tensor.untyped_storage()) for tensor in written]
         result = self.run_unrecorded(invocation)
-        for output, tensor, before in rewritten:
-            if before is not None:
-                self._assign(tensor, _Origin(list(steps), output, before.writes, uninitialized=False))
-        blank = invocation.traits.leaves_uninitialized
+        for output, (tensor, origin) in enumerate(zip(written, before, strict=True)):
+            if origin is not None:
+                self._assign(tensor, _Origin(list(steps), output, origin.writes, uninitialized=False))
+        blank = repeat.traits.leaves_uninitialized
         for output, tensor in enumerate(find(Tensor, [result]), start=len(written)):
             if _is_new(tensor, operands) and (not states or generators.covers(states, tensor.device)):
                 self._assign(tensor, _Origin(list(steps), output, version(tensor), blank))
@@ -130,10 +133,9 @@ class Tape:
         return Step(invocation.replacing(Tensor, refer), states)
 
     def _assign(self, tensor: Tensor, origin: _Origin) -> None:
-        storage = tensor.untyped_storage()
-        self._origins[storage] = origin
+        self._origins[tensor.untyped_storage()] = origin
         for step in origin.steps:
-            step.add_output(origin.output, storage)
+            step.add_output(origin.output, tensor)
 
 
 def _template(tensor: Tensor) -> Template:
@@ -157,5 +159,4 @@ def _can_repeat(invocation: Invocation, operands: list[Tensor], written: list[Te
 def _is_new(tensor: Tensor, operands: list[Tensor]) -> bool:
     if not is_plain(tensor) or tensor.is_inference():
         return False
-    storage = tensor.untyped_storage()
-    return not any(operand.untyped_storage() is storage for operand in operands)
+    return tensor.untyped_storage() not in map(Tensor.untyped_storage, operands)
