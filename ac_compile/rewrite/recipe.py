@@ -1,0 +1,134 @@
+"""Applies one choice of tiling and packing to a copy of a joint graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from ac_compile._torch import rewrite_glue as glue
+from ac_compile.rewrite import masks, nodes, prepare, survey
+from ac_compile.rewrite.builder import Builder
+from ac_compile.rewrite.early import find_early_gradients, move_early
+from ac_compile.rewrite.region import Region
+from ac_compile.rewrite.sizes import Scale, SizeOf
+from ac_compile.rewrite.tiles import Tiles
+from ac_compile.rewrite.unroll import unroll
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How far to go. Tiles are unrolled, so nodes are what it spends: planning and compile time."""
+
+    step_tiles: int
+    """Tiles of the region that spans the step. Blocks are then tiled within each."""
+    most_tiles: int
+    """Into how many parts the largest tensor is cut, both levels together."""
+    growth: float
+    """New nodes, over those of the original."""
+    spare_nodes: int
+    """More new nodes, so that a small graph can still have many tiles."""
+    packs: bool
+
+    def new_nodes(self, joint: fx.GraphModule) -> float:
+        return self.growth * len(joint.graph.nodes) + self.spare_nodes
+
+
+def tile_counts(sites: list[survey.Site], most_tiles: int, new_nodes: float, least_bytes: int) -> list[int]:
+    """Halve the largest tensors together, for as long as the new nodes allow."""
+    sizes = [len(site.region.values()) for site in sites]
+    largest = max((site.largest_bytes for site in sites), default=0)
+    counts, parts = [1] * len(sites), 2
+    while parts <= most_tiles and largest / parts >= least_bytes / 4:
+        finer = [_tiles_for(site, largest / parts) for site in sites]
+        if sum((count - 1) * size for count, size in zip(finer, sizes, strict=True)) > new_nodes:
+            break
+        counts, parts = finer, 2 * parts
+    return counts
+
+
+def _tiles_for(site: survey.Site, tile_bytes: float) -> int:
+    """A power of two, which divides the usual sizes and so gives tiles of one shape."""
+    parts = round(site.largest_bytes / max(tile_bytes, site.edge_bytes / 2))
+    return min(1 << max(0, parts - 1).bit_length(), site.most_tiles)
+
+
+@dataclass
+class Rewritten:
+    module: fx.GraphModule
+    regions: tuple[str, ...]
+    conditions: tuple[torch.SymBool, ...]
+
+
+@dataclass
+class Draft:
+    """A working copy. Make and change it inside `faking`."""
+
+    builder: Builder
+    scale: Scale
+    regions: Counter[str] = field(default_factory=Counter)
+    conditions: list[torch.SymBool] = field(default_factory=list)
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.builder.graph
+
+    def pack(self, least_bytes: int, *, for_forward: bool) -> None:
+        for mask in masks.saved_masks(self.graph, self.scale, least_bytes):
+            masks.pack(self.builder, mask, for_forward=for_forward)
+            self.regions[f"mask {self._shape(mask)} at one bit an element"] += 1
+
+    def tile(self, site: survey.Site, count: int, name: str) -> None:
+        # Tiling another block may have taken some of its ops.
+        region = Region({op: split for op, split in site.region.splits.items() if not glue.is_erased(op)})
+        if not region.splits:
+            return
+        if early := find_early_gradients(self.graph, region, self.scale):
+            region = move_early(self.builder, region, early)
+        unroll(self.builder, region, Tiles(count, site.rows), self.scale)
+        if not isinstance(site.rows, int):
+            self.conditions.append(nodes.value_of(self.builder.size(site.rows)) >= 2 * count)
+        timing = ", with its gradients in the forward" if early else ""
+        self.regions[f"{name} {self._shape(site.seed)} in {count} tiles along dim {site.dim}{timing}"] += 1
+
+    def _shape(self, node: fx.Node) -> list[int]:
+        return [*map(self.scale.size_of, nodes.value_of(node).shape)]
+
+
+def start_draft(joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf, *, draws_apart: bool) -> Draft:
+    builder = Builder(prepare.copy_in_passes(joint.graph, num_fwd_outputs))
+    prepare.respell(builder)
+    if draws_apart:
+        masks.draw_masks_apart(builder)
+    return Draft(builder, Scale(size_of))
+
+
+def input_values(joint: fx.GraphModule) -> list[object]:
+    return [nodes.value_of(node) for node in joint.graph.find_nodes(op="placeholder")]
+
+
+def apply(
+    recipe: Recipe, joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf, least_bytes: int
+) -> Rewritten:
+    with glue.faking(input_values(joint)):
+        draft = start_draft(joint, num_fwd_outputs, size_of, draws_apart=recipe.packs)
+        most_nodes = len(draft.graph.nodes) + recipe.new_nodes(joint)
+        if recipe.packs:
+            draft.pack(least_bytes // masks.LEAST_SHARE, for_forward=recipe.step_tiles > 1)
+        if recipe.step_tiles > 1 and (step := survey.find_step(draft.graph, draft.scale, least_bytes)):
+            draft.tile(step, min(recipe.step_tiles, step.most_tiles), "the step around")
+        blocks = survey.find_blocks(draft.graph, draft.scale, least_bytes)
+        most_tiles, new_nodes = recipe.most_tiles // recipe.step_tiles, most_nodes - len(draft.graph.nodes)
+        for site, count in zip(blocks, tile_counts(blocks, most_tiles, new_nodes, least_bytes), strict=True):
+            if count > 1:
+                draft.tile(site, count, "the block around")
+        prepare.remove_unused(draft.graph)
+        prepare.refresh_views(draft.graph)
+    draft.graph.lint()
+    module = glue.module_like(joint, draft.graph)
+    regions = tuple(
+        text if times == 1 else f"{text} ({times} times)" for text, times in draft.regions.items()
+    )
+    return Rewritten(module, regions, tuple(draft.conditions))

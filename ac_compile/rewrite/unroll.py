@@ -1,0 +1,184 @@
+"""Replaces a region's ops with a copy for each tile, and joins the results that are needed whole."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ac_compile.rewrite import nodes
+from ac_compile.rewrite.builder import Builder
+from ac_compile.rewrite.loops import Loop, loops, pass_windows
+from ac_compile.rewrite.nodes import name_of, value_of
+from ac_compile.rewrite.region import Region
+from ac_compile.rewrite.rules import Whole
+from ac_compile.rewrite.sizes import Scale, Size, is_dense, shape_of, stride_order
+from ac_compile.rewrite.splits import Axis, Split, is_reshape
+from ac_compile.rewrite.tiles import Tiles, with_size
+
+aten = torch.ops.aten
+_RESULT_SHAPES = ("size", "input_sizes")
+"""Parameters that spell out the shape of the result."""
+_ACCUMULATING = {"mm": aten.addmm.default, "bmm": aten.baddbmm.default}
+_TO_THE_END = 2**63 - 1
+
+
+def unroll(builder: Builder, region: Region, tiles: Tiles, scale: Scale) -> None:
+    order = list(builder.graph.nodes)
+    windows = pass_windows(order, {node: place for place, node in enumerate(order)}, region)
+    for window in windows:
+        region = region.bridged(window)
+    planned = [(window[-1], loops(window, region, scale)) for window in windows]
+    originals = [node for window in windows for node in window if node in region]
+    unroller = _Unroller(builder, region, tiles)
+    for last, found in planned:
+        anchor = last.next
+        builder.place_before(anchor)
+        for loop in found:
+            unroller.run(loop)
+            for node in loop.after:
+                anchor.prepend(node)
+    for value, whole in unroller.wholes.items():
+        value.replace_all_uses_with(whole)
+    for node in reversed(originals):
+        builder.graph.erase_node(node)
+
+
+class _Unroller:
+    def __init__(self, builder: Builder, region: Region, tiles: Tiles) -> None:
+        self.builder, self.region, self.tiles = builder, region, tiles
+        self.needed = region.needed_whole()
+        self.wholes: dict[fx.Node, fx.Node] = {}
+        self.pieces: list[dict[fx.Node, fx.Node]] = [{} for _ in range(tiles.count)]
+        self.totals: dict[fx.Node, fx.Node] = {}
+        self.slices: dict[tuple[fx.Node, Axis], fx.Node] = {}
+
+    def run(self, loop: Loop) -> None:
+        for tile in range(self.tiles.count):
+            self.slices = {}
+            for node in loop.body:
+                self.pieces[tile][node] = self._piece(node, tile)
+        for node in loop.body:
+            if node in self.needed:
+                self.builder.imitate(node)
+                self.wholes[node] = self._whole(node)
+
+    def _piece(self, node: fx.Node, tile: int) -> fx.Node:
+        split = self.region.splits[nodes.producer(node)]
+        if nodes.is_element(node):
+            self.builder.imitate(node)
+            piece = self.builder.element(self.pieces[tile][node.args[0]], node.args[1])
+        else:
+            self.builder.imitate(node, tagged=False)
+            changes = self._operands(node, split, tile)
+            self.builder.imitate(node)
+            if node in self.totals and name_of(node) in (*_ACCUMULATING, "addmm", "baddbmm"):
+                return self._add_product(node, changes)
+            piece = self._apply(node, split, changes, tile)
+        if not nodes.is_tensor(node):
+            return piece
+        if split.is_mean:
+            piece = self._weighted(piece, node, next(iter(split.inputs.values())), tile)
+        return self._add(node, piece) if self.region.part(node) is Whole.SUM else piece
+
+    def _operands(self, node: fx.Node, split: Split, tile: int) -> dict[str, Any]:
+        given, changes = nodes.arguments(node), {}
+        for (name, place), operand in nodes.operands(node).items():
+            piece = self._read(operand, split.inputs.get((name, place)), tile)
+            if isinstance(given[name], list | tuple):
+                changes.setdefault(name, list(given[name]))[place] = piece
+            else:
+                changes[name] = piece
+        return changes
+
+    def _read(self, value: fx.Node, axis: Axis | None, tile: int) -> fx.Node:
+        part = self.region.part(value) if value in self.region else None
+        if part is not None and part == axis:
+            return self.pieces[tile][value]
+        whole = self.pieces[tile][value] if part is Whole.SAME else self.wholes.get(value, value)
+        if axis is None:
+            return whole
+        if (whole, axis) not in self.slices:
+            self.slices[whole, axis] = self.tiles.cut(self.builder, whole, axis, tile)
+        return self.slices[whole, axis]
+
+    def _apply(self, node: fx.Node, split: Split, changes: dict[str, Any], tile: int) -> fx.Node:
+        given = nodes.arguments(node)
+        if is_reshape(node):
+            return self.builder.reshape(next(iter(changes.values())), self._shape(node, tile))
+        for name in given:
+            if name in _RESULT_SHAPES or (name == "input_size" and name_of(node).startswith("upsample")):
+                changes[name] = self.builder.shape(self._shape(node, tile))
+            elif isinstance(given[name], fx.Node) and given[name] in self.region and name not in changes:
+                changes[name] = self.pieces[tile][given[name]]  # An attention's longest sequence.
+        if "HxW" in given:  # GroupNorm is told its batch size.
+            changes["N"] = self.builder.size(shape_of(value_of(changes["input"]))[0])
+        if split.dropped_rows is not None:
+            is_shortened = split.dropped_rows and tile == self.tiles.count - 1
+            changes["end"] = -split.dropped_rows if is_shortened else _TO_THE_END
+        return self.builder.call_like(node, changes)
+
+    def _shape(self, node: fx.Node, tile: int) -> list[Size]:
+        axis = self.region.part(node)
+        assert isinstance(axis, Axis)
+        return self.tiles.shape(value_of(node), axis, tile)
+
+    def _weighted(self, piece: fx.Node, node: fx.Node, axis: Axis, tile: int) -> fx.Node:
+        call, rows = self.builder.call, self.tiles.length(axis, tile)
+        if self.region.part(node) is Whole.SUM:
+            piece = self.builder.cast(piece, _wide(node))
+        if isinstance(rows, int) and isinstance(axis.rows, int):
+            return call(aten.mul.Tensor, piece, rows / axis.rows)
+        wide = call(aten.mul.Tensor, self.builder.cast(piece, _wide(node)), self.builder.size(rows))
+        return self.builder.cast(
+            call(aten.div.Tensor, wide, self.builder.size(axis.rows)), value_of(piece).dtype
+        )
+
+    def _add(self, node: fx.Node, term: fx.Node) -> fx.Node:
+        if node in self.totals:
+            self.totals[node] = self.builder.call(aten.add.Tensor, self.totals[node], term)
+        else:
+            self.totals[node] = self.builder.cast(term, _wide(node))
+        return self.totals[node]
+
+    def _add_product(self, node: fx.Node, changes: dict[str, Any]) -> fx.Node:
+        """A later term of a matmul along the rows. The first one has brought the bias."""
+        *_, left, right = changes.values()
+        plain, accumulating = (aten.mm, "mm") if value_of(node).dim() == 2 else (aten.bmm, "bmm")
+        alpha = nodes.arguments(node).get("alpha", 1)
+        options = {} if alpha == 1 else {"alpha": alpha}
+        if value_of(left).dtype == _wide(node):
+            total = self.builder.call(_ACCUMULATING[accumulating], self.totals[node], left, right, **options)
+        else:
+            term = self.builder.call(plain.default, left, right)
+            total = self.builder.call(aten.add.Tensor, self.totals[node], term, **options)
+        self.totals[node] = total
+        return total
+
+    def _whole(self, node: fx.Node) -> fx.Node:
+        if nodes.is_view(node):
+            return self.builder.copy(node, self.wholes)
+        part, value = self.region.part(node), value_of(node)
+        if part is Whole.SAME or value is None:
+            return self.pieces[0][node]
+        order = stride_order(value)
+        if isinstance(part, Axis):
+            pieces = [self.builder.permute(pieces[node], order) for pieces in self.pieces]
+            axis = Axis(order.index(part.dim), part.outer, part.rows)
+            length = shape_of(value)[part.dim]
+            shape = with_size(shape_of(value_of(pieces[0])), axis.dim, length)
+            joined = self.tiles.join(self.builder, pieces, axis, shape)
+        else:
+            joined = self.builder.cast(self.totals[node], value.dtype)
+            if is_dense(value_of(joined), order):
+                return joined
+            joined = self.builder.permute(joined, order)
+        # Later views, and the caller, rely on the strides that the original had.
+        return self.builder.permute(self.builder.contiguous(joined), [*map(order.index, range(len(order)))])
+
+
+def _wide(node: fx.Node) -> torch.dtype:
+    """The type in which the tiles' terms are added."""
+    dtype = value_of(node).dtype
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
