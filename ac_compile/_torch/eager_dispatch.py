@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch._dynamo.decorators import DynamoConfigPatchProxy
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -96,5 +98,17 @@ def runs_uncompiled(function: _Function) -> _Function:
 
 
 def break_graph(reason: str) -> None:
-    """Only while Dynamo traces. Under `fullgraph=True` the reason becomes the error's text."""
+    """Only while Dynamo traces. The reason is a warning, and with `fullgraph=True` also the error's text."""
+    _warn_while_tracing(reason)
     torch._dynamo.graph_break(msg=reason)
+
+
+@torch.compiler.assume_constant_result
+def _warn_while_tracing(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+# Dynamo refuses side effects in a checkpoint, since PyTorch's eager one would repeat them. Ours would not.
+allowing_side_effects = DynamoConfigPatchProxy(
+    torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 from ac_compile._torch.eager_dispatch import frame_running
@@ -19,8 +21,13 @@ def gathering_group() -> Any | None:
     The copy uses ordinary operators, so only the call stack tells it from a user's write.
     """
     groups = getattr(sys.modules.get(_PARAM_GROUP_MODULE), "FSDPParamGroup", None)
-    frame = groups and frame_running(inspect.unwrap(groups.wait_for_unshard).__code__)
+    frame = groups and frame_running(_code_of(groups.wait_for_unshard))
     return frame.f_locals["self"] if frame else None
+
+
+@functools.cache
+def _code_of(function: Callable[..., Any]) -> CodeType:
+    return inspect.unwrap(function).__code__
 
 
 @contextlib.contextmanager

@@ -91,7 +91,7 @@ def _detach_unseen(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-def dispatches_to_subclass(types: tuple[type, ...]) -> bool:
+def dispatches_to_subclass(types: tuple[type[Tensor], ...]) -> bool:
     """Whether the subclasses handle calls themselves. Those used for tracing leave that to their modes."""
     if any(issubclass(kind, (FakeTensor, FunctionalTensor)) for kind in types):
         return False

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 
-from ac_compile._torch.eager_dispatch import break_graph, runs_uncompiled
+from ac_compile._torch.eager_dispatch import allowing_side_effects, break_graph, runs_uncompiled
 from ac_compile._torch.eager_operators import Operator
 from ac_compile.eager.invocation import Interceptor, Invocation
 from ac_compile.eager.policy import PolicyLike, as_policy, keep_matmuls_and_attention, tagging_contexts
@@ -61,10 +61,11 @@ def call_checkpointed(
     _require_callable(function)
     if torch.compiler.is_dynamo_compiling():
         tags = {} if policy is None else {"context_fn": functools.partial(tagging_contexts, policy)}
-        # The closure keeps keywords such as `debug` away from PyTorch's own.
-        return torch.utils.checkpoint.checkpoint(
-            lambda: function(*args, **kwargs), use_reentrant=False, **tags
-        )
+        with allowing_side_effects:
+            # The closure keeps keywords such as `debug` away from PyTorch's own.
+            return torch.utils.checkpoint.checkpoint(
+                lambda: function(*args, **kwargs), use_reentrant=False, **tags
+            )
     with region(Rules(as_policy(policy), replays_draws)):
         return function(*args, **kwargs)
 

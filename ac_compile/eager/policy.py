@@ -73,21 +73,26 @@ def as_policy(policy: PolicyLike | None) -> Policy | None:
 
 
 def keeps(policy: Policy, invocation: Invocation) -> bool:
-    return _ask(policy, None, invocation.op, *invocation.args, **invocation.kwargs) not in _RECOMPUTE
+    answer = policy(invocation.op, *invocation.args, **invocation.kwargs)
+    return answer if isinstance(answer, bool) else _as_tag(answer, invocation.op) not in _RECOMPUTE
 
 
-def tagging_contexts(policy: PolicyLike) -> Any:
+def tagging_contexts(policy_like: PolicyLike) -> Any:
     """The `context_fn` through which a policy becomes tags under `torch.compile`."""
-    return create_selective_checkpoint_contexts(functools.partial(_ask, as_policy(policy)))
+    policy = as_policy(policy_like)
+
+    def tag(context: Any, op: Operator, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        return _as_tag(policy is not None and policy(op, *args, **kwargs), op)
+
+    return create_selective_checkpoint_contexts(tag)
 
 
-def _ask(policy: Policy | None, context: Any, op: Operator, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    answer = policy is not None and policy(op, *args, **kwargs)
+def _as_tag(answer: object, op: Operator) -> CheckpointPolicy:
     if isinstance(answer, CheckpointPolicy):
         return answer
     if answer not in (True, False):
         raise ValueError(  # Inside `a @ b`, PyTorch would swallow a TypeError.
-            f"The policy {policy!r} answered {answer!r} for {op}. It must return True to keep the result, "
+            f"The policy answered {answer!r} for {op}. It must return True to keep the result, "
             "False to recompute it, or a CheckpointPolicy."
         )
     return CheckpointPolicy.MUST_SAVE if answer else CheckpointPolicy.PREFER_RECOMPUTE

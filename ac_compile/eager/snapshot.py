@@ -95,12 +95,13 @@ def preserve(tensor: Tensor, early_bumps: int = 0, autograd_minds: bool = True) 
         if (group := eager_fsdp.gathering_group()) is not None:
             _fsdp_groups[storage] = weakref.ref(group)
             continue
-        watching = _snapshots.get(storage, ())
+        if not (watching := _snapshots.get(storage)):
+            continue
         threatened = [s for s in watching if autograd_minds or not s.saved_by_autograd]
         # Those that are already stale stay behind, and raise when they are read.
         if intact := [s for s in threatened if s._unseen_writes() <= early_bumps and not s._is_freed()]:
             _move_to_copy(intact, storage)
-            _snapshots[storage].difference_update(intact)
+            watching.difference_update(intact)
 
 
 def _move_to_copy(snapshots: list[Snapshot], storage: UntypedStorage) -> None:

@@ -119,8 +119,9 @@ class Step:
         storage = outputs[output].untyped_storage()
         if storage.nbytes() != self._sizes[output]:
             raise RuntimeError(
-                f"{self.invocation.op} gave {self._sizes[output]} bytes in the forward and {storage.nbytes()} "
-                "when recomputed, so it depends on more than its arguments. Have the policy keep it."
+                f"{self.invocation.op} gave {self._sizes[output]} bytes in the forward and "
+                f"{storage.nbytes()} when recomputed, so it depends on more than its arguments. "
+                "Have the policy keep it."
             )
         return storage
 

@@ -103,7 +103,11 @@ class Tape:
         useful = repeat.traits.returns_new or any(t.untyped_storage() in self._origins for t in written)
         if not (useful and _can_repeat(repeat, operands, written)):
             return self.run_unrecorded(invocation)
+        return self._run_recorded(invocation, repeat, operands, written)
 
+    def _run_recorded(
+        self, invocation: Invocation, repeat: Invocation, operands: list[Tensor], written: list[Tensor]
+    ) -> Any:
         for tensor in written:
             self._expect_write(tensor, repeat)
         states = generators.capture(repeat) if generators.draws(repeat) else []

@@ -105,6 +105,7 @@ def test_blocks_compiled_apart_share_code_but_not_weights():
         assert torch.equal(checkpointed(x), plain(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot be compiled")
 @pytest.mark.parametrize("tool", [with_checkpoint, with_module, with_recompute])
 def test_after_a_graph_break_the_tape_takes_over(tool):
     def function(x, w, buffer):
@@ -117,6 +118,36 @@ def test_after_a_graph_break_the_tape_takes_over(tool):
     assert watch_backward(compiled(*leaves(), torch.ones(4))).counts["tanh"] == 1
 
 
+@pytest.mark.parametrize("tool", [with_checkpoint, with_module])
+def test_side_effects_happen_once_as_in_eager(tool):
+    extras = []
+
+    def function(x, w):
+        extras.append(block(x, w))
+        return extras[-1].cos()
+
+    backend = StockBackend()
+    output = torch.compile(tool(function), backend=backend, fullgraph=True)(*leaves())
+    output.sum().backward()
+    (extra,) = extras
+    assert torch.equal(extra.cos(), output)
+    assert backend.repeats() == (1, 1)
+    assert not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
+
+
+@pytest.mark.parametrize(("policy", "repeats"), [([], (1, 1)), (None, (0, 1))])
+def test_our_backend_obeys_the_tags(policy, repeats):
+    backend = ac_compile.backend(compiler="aot_eager")
+    compiled = torch.compile(with_checkpoint(block, policy), backend=backend, fullgraph=True)
+    assert_same_step(block, compiled)
+    counts = watch_backward(compiled(*leaves(), torch.ones(4, 4))).counts
+    assert (counts["mm"] - 2, counts["tanh"]) == repeats
+
+
 def test_recompute_says_what_to_use_instead():
-    with pytest.raises(Exception, match=r"recompute\(\) cannot be compiled.*ac_compile.checkpoint\("):
+    message = r"recompute\(\) cannot be compiled.*ac_compile.checkpoint\("
+    with pytest.warns(UserWarning, match=message), pytest.raises(Exception, match=message):
         torch.compile(with_recompute(block), backend="aot_eager", fullgraph=True)(*leaves())
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match=message):
+        torch.compile(with_recompute(block), backend="aot_eager")(*leaves())
