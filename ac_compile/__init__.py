@@ -12,6 +12,8 @@ from .errors import BudgetError
 from .frontend.backend import backend
 from .frontend.partitioner import Partitioner
 from .plan import Plan
+from .report import explain
+from .report.logs import log_if_asked as _log_if_asked
 from .runtime.recording import record_plans
 
 __all__ = [
@@ -22,8 +24,11 @@ __all__ = [
     "backend",
     "checkpoint",
     "checkpoint_module",
+    "explain",
     "list_operators",
     "recompute",
     "record_plans",
     "testing",
 ]
+
+_log_if_asked()

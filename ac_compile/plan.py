@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 ROWS_SHOWN = 5
+RUNS_LISTED = 3  # Layers more scattered than this are written "*".
 
 
 def format_bytes(count: int) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if abs(count) >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} B"
@@ -27,26 +28,53 @@ class TensorInfo:
     dtype: str
     nbytes: int
 
-    def label(self) -> str:
+    def in_any_layer(self) -> TensorInfo:
         """Equal for the same tensor in different layers."""
-        module = ".".join("*" if part.isdigit() else part for part in self.module.split("."))
-        place = " ".join(filter(None, (module, self.source and f"({self.source})")))
-        return f"{self.op} {self.dtype}{list(self.shape)} {place}".rstrip()
+        return replace(self, module=".".join("*" if p.isdecimal() else p for p in self.module.split(".")))
+
+    def label(self) -> str:
+        place = " ".join(filter(None, (self.module, self.source and f"({self.source})")))
+        return printable(f"{self.op} {self.dtype}{list(self.shape)} {place}".rstrip())
+
+
+def printable(text: str) -> str:
+    """A name from the user's program must not move a terminal's cursor."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def folded(tensors: Sequence[TensorInfo]) -> TensorInfo:
+    """One entry for the same tensor in several layers, which it lists: "layers.{0-3,7}.mlp"."""
+    places = zip(*(tensor.module.split(".") for tensor in tensors), strict=True)
+    return replace(tensors[0], module=".".join(_numbers(set(parts)) for parts in places))
+
+
+def _numbers(parts: set[str]) -> str:
+    if len(parts) == 1:
+        return parts.pop()
+    numbers = sorted(map(int, parts))
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    listed = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{{{listed}}}" if len(runs) <= RUNS_LISTED else "*"
 
 
 def tensor_table(tensors: Iterable[TensorInfo]) -> list[str]:
     """The largest few kinds of tensor, with equal layers folded into one row."""
-    counts: Counter[str] = Counter()
-    totals: Counter[str] = Counter()
+    kinds: dict[TensorInfo, list[TensorInfo]] = {}
     for tensor in tensors:
-        counts[tensor.label()] += 1
-        totals[tensor.label()] += tensor.nbytes
-    ranked = totals.most_common()
-    rows = [f"  {format_bytes(size):>10} {counts[label]:>4} x {label}" for label, size in ranked[:ROWS_SHOWN]]
-    if rest := ranked[ROWS_SHOWN:]:
-        others = sum(counts[label] for label, _ in rest)
-        rows.append(f"  {format_bytes(sum(size for _, size in rest)):>10} {others:>4} others")
+        kinds.setdefault(tensor.in_any_layer(), []).append(tensor)
+    ranked = sorted(kinds.values(), key=lambda kind: -total_bytes(kind))
+    rows = [table_row(total_bytes(k), len(k), f"x {folded(k).label()}") for k in ranked[:ROWS_SHOWN]]
+    if others := [tensor for kind in ranked[ROWS_SHOWN:] for tensor in kind]:
+        rows.append(table_row(total_bytes(others), len(others), "others"))
     return rows
+
+
+def table_row(nbytes: int, count: int, what: str) -> str:
+    return f"  {format_bytes(nbytes):>10} {count:>4} {what}"
+
+
+def total_bytes(tensors: Iterable[TensorInfo]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,7 +100,7 @@ class Plan:
             f"solved in {self.solve_seconds:.1f} s"
         ]
         for title, tensors in (("saved", self.saved), ("recomputed", self.recomputed)):
-            total = format_bytes(sum(tensor.nbytes for tensor in tensors))
+            total = format_bytes(total_bytes(tensors))
             lines += [f"{title}: {len(tensors)} tensors, {total}", *tensor_table(tensors)]
-        lines += [f"tiled: {region}" for region in self.tiled]
+        lines += [f"tiled: {printable(region)}" for region in self.tiled]
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from torch import fx
+
 from .._torch import ops
 from ..compilers.calls import Layout
 from ..errors import BudgetError
 from ..lift import Lifted
+from ..lift.kinds import base_of
 from ..lift.names import module_name, op_name, source_line
 from ..plan import Plan, TensorInfo, format_bytes, tensor_table
 from ..planner import Kind
@@ -50,16 +53,32 @@ def describe(choice: Choice, budget: int | None, notes: list[str], fastest_secon
 
 def tensor_infos(lifted: Lifted, buffers: Iterable[int]) -> tuple[TensorInfo, ...]:
     """Largest first. Numbers, and tensors on other devices, are left out."""
-    infos = []
+    buffers = list(buffers)
+    named = name_buffers(lifted, buffers)
+    return tuple(sorted((named[index] for index in buffers if index in named), key=lambda info: -info.nbytes))
+
+
+def name_buffers(lifted: Lifted, buffers: Iterable[int]) -> dict[int, TensorInfo]:
+    gradients, named = gradient_nodes(lifted), {}
     for index in buffers:
         node, buffer = lifted.buffer_nodes[index], lifted.problem.buffers[index]
-        if buffer.size and (tensors := ops.tensors_of(node)):
-            layout = Layout.of(tensors[0], lifted.ruler.sizes)
-            what = op_name(node), layout.shape, str(layout.dtype).removeprefix("torch.")
-            if buffer.kind is Kind.REPLAY_STATE:
-                what = "generator state", (buffer.size,), "uint8"
-            infos.append(TensorInfo(what[0], module_name(node), source_line(node), *what[1:], buffer.size))
-    return tuple(sorted(infos, key=lambda info: -info.nbytes))
+        if not buffer.size or not (tensors := ops.tensors_of(node)):
+            continue
+        layout = Layout.of(tensors[0], lifted.ruler.sizes)
+        op, shape, dtype = op_name(node), layout.shape, str(layout.dtype).removeprefix("torch.")
+        if buffer.kind is Kind.REPLAY_STATE:
+            op, shape, dtype = "generator state", (buffer.size,), "uint8"
+        elif node in gradients:
+            op = "gradient"
+        elif node in lifted.facts.backward and node.op != "placeholder" and "backward" not in op:
+            op = f"{op} in backward"
+        named[index] = TensorInfo(op, module_name(node), source_line(node), shape, dtype, buffer.size)
+    return named
+
+
+def gradient_nodes(lifted: Lifted) -> set[fx.Node]:
+    """The nodes whose memory the step leaves behind as gradients."""
+    return set(map(base_of, lifted.facts.differentiated.values()))
 
 
 def budget_error(lowest: Plan) -> BudgetError:

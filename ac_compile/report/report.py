@@ -1,0 +1,70 @@
+"""explain, and the report that it returns."""
+
+from __future__ import annotations
+
+import html
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..frontend.budget import BudgetLike, parse_budget
+from ..frontend.capture import Step
+from ..frontend.hardware import find_hardware
+from ..frontend.study import Question, Study, study
+from .data import as_data
+from .page import as_page
+from .text import as_text
+
+
+def explain(
+    model: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    budget: BudgetLike = None,
+    device: str | torch.device | None = None,
+) -> Report:
+    """Plans `model(*args, **kwargs)` and its backward as `backend(budget)` would, without running them.
+
+    The model and its inputs may be on the meta device. `device` is "cpu", "cuda", or a GPU that need
+    not be here, such as "h100". A budget that cannot be met gives the lowest plan, and `fits` is False.
+    """
+    step, limit = Step.of(model, args, kwargs), parse_budget(budget)
+    return Report(study(step, Question(limit, find_hardware(device, step.device()))), step.name)
+
+
+class Report:
+    """Where one training step's memory goes. Sizes are in bytes. It prints, and shows in a notebook."""
+
+    def __init__(self, found: Study, title: str) -> None:
+        self._study, self._title = found, title
+        self.plan, self.peak, self.budget = found.plan, found.plan.peak, found.plan.budget
+        self.fits, self.floor = found.fits, found.floor
+        self.weights, self.gradients, self.activations = (
+            found.held.weights,
+            found.gradients,
+            found.activations,
+        )
+        self.curve = found.curve
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one page that needs nothing else."""
+        Path(path).expanduser().write_text(as_page(self._study, self._title), encoding="utf-8")
+
+    def to_json(self, path: str | os.PathLike[str]) -> None:
+        text = json.dumps(as_data(self._study, self._title), indent=1)
+        Path(path).expanduser().write_text(text + "\n", encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return as_text(self._study, self._title)
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles and script apart from the notebook's.
+        return (
+            '<iframe title="Memory plan" sandbox="allow-scripts" style="width:100%;height:52rem;border:0" '
+            f'srcdoc="{html.escape(as_page(self._study, self._title))}"></iframe>'
+        )

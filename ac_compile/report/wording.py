@@ -1,0 +1,94 @@
+"""The sentences and the sums that the text and the page share."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..frontend.study import Study
+from ..plan import format_bytes
+
+
+class Entry(NamedTuple):
+    name: str
+    nbytes: int
+    remark: str = ""
+
+
+def heading(study: Study, title: str) -> str:
+    absent = "" if study.hardware.is_present else " (an estimate: that device is not in this machine)"
+    return f"{title} on {study.hardware.name}{absent}"
+
+
+def verdict(study: Study) -> list[str]:
+    """The answer first, then what qualifies it."""
+    sentences = [_fits(study) if study.fits else _does_not_fit(study)]
+    budget = study.plan.budget
+    if budget and budget != study.asked:
+        asked = f", which is less than the {format_bytes(study.asked)} asked for" if study.asked else ""
+        sentences.append(f"The budget is what the device has left for the step{asked}.")
+    if study.largest_batch:
+        sentences.append(f"The largest batch that fits is about {study.largest_batch}.")
+    elif study.largest_batch == 0:
+        sentences.append("No batch fits.")
+    return sentences
+
+
+def _fits(study: Study) -> str:
+    plan = study.plan
+    time = f"at {slowdown(plan.slowdown)} the time of the fastest step"
+    if plan.budget is not None:
+        within = f"within its budget of {format_bytes(plan.budget)}"
+        return f"Fits: the step peaks at {format_bytes(plan.peak)}, {within}, {time}."
+    lead = "With no budget," if study.room is None else "Fits: with no budget,"
+    return f"{lead} the step peaks at {format_bytes(plan.peak)}, {time}."
+
+
+def _does_not_fit(study: Study) -> str:
+    plan, room = study.plan, study.room
+    floor = f"the lowest peak found is {format_bytes(study.floor)} ({study.floor} bytes)"
+    if room is not None and room <= 0:
+        usable = format_bytes(room + study.held.total)
+        return f"Does not fit: {format_bytes(study.held.total)} are held before the step, of {usable} usable."
+    if plan.budget is not None and plan.peak > plan.budget:
+        return f"Does not fit: the budget is {format_bytes(plan.budget)}, and {floor}."
+    left = f"the step peaks at {format_bytes(plan.peak)}, and the device has {format_bytes(room or 0)} left"
+    if study.floor > (room or 0):
+        return f"Does not fit: {left}; {floor}."
+    return f"Does not fit as planned: {left}. It would with a budget of that or less."
+
+
+def ledger(study: Study) -> list[Entry]:
+    """What the device holds at the peak. The entries add up to the total."""
+    held, at_peak = study.held, study.plan.peak - study.activations
+    entries = [
+        Entry("weights", held.weights),
+        Entry("optimizer", held.optimizer),
+        Entry("inputs", held.inputs),
+        Entry("gradients", at_peak, f"{format_bytes(study.gradients)} when the step ends"),
+        Entry("activations", study.activations, "with temporaries and scratch space"),
+    ]
+    return [entry for entry in entries if entry.name != "optimizer" or entry.nbytes]
+
+
+def total(study: Study) -> Entry:
+    memory, reserve = study.hardware.memory, study.hardware.reserve
+    remark = f"of {format_bytes(memory)}" if memory else ""
+    return Entry(
+        "total", study.total, remark + (f", with {format_bytes(reserve)} kept free" if reserve else "")
+    )
+
+
+def notes(study: Study) -> list[str]:
+    found = list(study.plan.notes)
+    if not study.hardware.is_present:
+        found.append("sizes and times are estimates for that device, and kernels' scratch space is left out")
+    return found
+
+
+def why_tiled(study: Study) -> str:
+    reason = "is the fastest way found to meet the budget" if study.fits else "gives the lowest peak found"
+    return f"running these a slice at a time {reason}"
+
+
+def slowdown(ratio: float) -> str:
+    return f"x{ratio:.2f}"
