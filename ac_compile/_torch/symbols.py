@@ -64,7 +64,9 @@ class Dimension:
 
     def guard(self, low: int, high: int) -> None:
         """Makes Dynamo compile again outside this range."""
-        for condition in (sympy.Ge(self.symbol, low), sympy.Le(self.symbol, high)):
+        # Squared, a range of one size does not turn the symbol into a constant, which mark_dynamic forbids.
+        above = sympy.Ge(self.symbol**2, low**2) if low == high else sympy.Ge(self.symbol, low)
+        for condition in (above, sympy.Le(self.symbol, high)):
             self.shape_env.evaluate_expr(condition)
 
 

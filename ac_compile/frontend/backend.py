@@ -6,14 +6,17 @@ import copy
 import difflib
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from .._torch import inductor
 from ..lift import Target
 from ..plan import Plan
+from ..runtime.free_memory import allowance, main_device
+from ..runtime.overlap import OverlapWarning
 from ..runtime.recording import log, record
 from .budget import Budget, BudgetLike, parse_budget
 from .compiling import Compiled, compile_graph
@@ -21,6 +24,9 @@ from .describe import budget_error
 from .planning import Request
 
 OWN_OPTIONS = ("budget", "compiler", "on_miss", "tiling")
+AUTO_BITS = 6
+"""The leading bits of the free memory that "auto" keeps."""
+_overlap = OverlapWarning()
 
 
 def backend(
@@ -28,8 +34,8 @@ def backend(
 ) -> Backend:
     """A `torch.compile` backend that runs the fastest schedule whose peak stays within `budget`.
 
-    budget: bytes, a size ("6GiB"), a share of the usual peak ("50%") or "min". With None,
-        checkpoint tags alone decide what is recomputed. It holds for each graph.
+    budget: bytes, a size ("6GiB"), a share of the usual peak ("50%"), "min" or "auto". With None,
+        checkpoint tags alone decide what is recomputed. It holds for each graph; see `compile`.
     compiler: "inductor" or "aot_eager".
     on_miss: "raise" a BudgetError, or "warn" and run the lowest plan.
     tiling: whether large ops may run a slice at a time, which changes rounding.
@@ -37,7 +43,7 @@ def backend(
     _require_one_of("compiler", compiler, ("inductor", "aot_eager"))
     _require_one_of("on_miss", on_miss, ("raise", "warn"))
     _require_one_of("tiling", tiling, (True, False))
-    return Backend(parse_budget(budget), compiler, on_miss, tiling)
+    return Backend(parse_budget(budget, allow_auto=True), compiler, on_miss, tiling)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,9 @@ class Backend:
         try:
             request, settings = self.request(mode, options)
         except ValueError as error:
-            return _raising(error)
+            return raising(error)
+        if self.budget.auto:
+            request = replace(request, budget=_what_is_free(inputs))
         return self.runnable(compile_graph(module, inputs, request, settings))
 
     def request(self, mode: str | None, options: dict[str, Any] | None) -> tuple[Request, dict[str, Any]]:
@@ -80,13 +88,14 @@ class Backend:
         log.info("%s", plan)
         if not compiled.fits:
             if self.on_miss == "raise":
-                return _raising(budget_error(plan))
+                return raising(budget_error(plan))
             warnings.warn(f"{budget_error(plan)}\nRunning that plan, as on_miss='warn'.", stacklevel=2)
-        return _recording(compiled.run, plan)
+        return _recording(_overlap.watching(compiled.run) if self.budget else compiled.run, plan)
 
     def reset(self) -> None:
         """Called by torch.compiler.reset()."""
         inductor.reset_cuda_graphs()
+        _overlap.reset()
 
 
 def registered(
@@ -100,8 +109,17 @@ def registered(
     try:
         chosen = backend(**{name: rest.pop(name) for name in OWN_OPTIONS if name in rest})
     except (TypeError, ValueError) as error:
-        return _raising(error)
+        return raising(error)
     return chosen(module, inputs, mode, rest)
+
+
+def _what_is_free(inputs: Sequence[Any]) -> Budget:
+    """Read once, as the graph is compiled. Rounded down, so that the next run may find it in the cache."""
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    parameters = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
+    free = allowance(main_device(tensors), parameters, optimizer_has_stepped=False).aim
+    dropped = max(free.bit_length() - AUTO_BITS, 0)
+    return Budget(nbytes=free >> dropped << dropped)
 
 
 def _recording(run: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
@@ -112,7 +130,7 @@ def _recording(run: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
     return step
 
 
-def _raising(error: Exception) -> Callable[..., Any]:
+def raising(error: Exception) -> Callable[..., Any]:
     """Dynamo would wrap an error raised while compiling, or under suppress_errors, run eagerly."""
 
     def refuse(*_: Any) -> Any:

@@ -13,10 +13,11 @@ from ..compilers.inductor import Build, Step
 from ..runtime.recording import log
 from .caching import Outcome, environment_key, listening
 from .partitioner import carry_out
-from .planning import Request, decide
+from .planning import Decision, Request, decide
 
 # After each miss the next plan aims lower by the miss and this much more. Then comes the lowest.
 EXTRA_MARGINS = (0.005, 0.02, 0.06)
+Decider = Callable[[fx.GraphModule, int, Request], Decision]
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,14 @@ class Compiled:
 
 
 def compile_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], request: Request, settings: dict[str, Any]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    request: Request,
+    settings: dict[str, Any],
+    decider: Decider = decide,
 ) -> Compiled:
     """Returns the lowest plan if none fits. `settings` are Inductor's."""
-    compiled = _compile_once(module, inputs, request, settings)
+    compiled = _compile_once(module, inputs, request, settings, decider)
     for extra in (*EXTRA_MARGINS, None):
         outcome = compiled.outcome
         if outcome is None or compiled.fits or outcome.is_lowest:
@@ -51,7 +56,7 @@ def compile_graph(
         request = replace(
             request, margin=max(margin, request.margin + (extra or 0)), last_resort=extra is None
         )
-        compiled = _compile_once(module, inputs, request, settings)
+        compiled = _compile_once(module, inputs, request, settings, decider)
         if compiled.outcome is not None:
             spent = plan.solve_seconds + compiled.outcome.plan.solve_seconds
             compiled.outcome.plan = replace(compiled.outcome.plan, solve_seconds=spent)
@@ -59,9 +64,13 @@ def compile_graph(
 
 
 def _compile_once(
-    module: fx.GraphModule, inputs: Sequence[Any], request: Request, settings: dict[str, Any]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    request: Request,
+    settings: dict[str, Any],
+    decider: Decider,
 ) -> Compiled:
-    partition = _Partition(request)
+    partition = _Partition(request, decider)
     with listening() as heard:
 
         def correct(peak: int, held: int) -> None:
@@ -81,13 +90,13 @@ def _compile_once(
 class _Partition(aot.PartitionerBase):
     step: Step
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, decider: Decider) -> None:
+        self.request, self.decider = request, decider
 
     def __call__(
         self, joint: fx.GraphModule, joint_inputs: Sequence[object], *, num_fwd_outputs: int, **_: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        decision = decide(joint, num_fwd_outputs, self.request)
+        decision = self.decider(joint, num_fwd_outputs, self.request)
         forward, backward = carry_out(joint, decision)
         lifted, problem = decision.choice.lifted, decision.choice.lifted.problem
         self.step = Step(

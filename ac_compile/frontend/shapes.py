@@ -21,6 +21,7 @@ LEVELS = (1, 2, 4, 16)
 LADDER = sorted({2**power * third // 2 for power in range(1, 31) for third in (2, 3)})
 WIDEST = 4
 """With no level to go by, a range ends at a power of this."""
+MOST_GUESSES = 4
 ASSUMED_SIZE = 4096
 """For a size that depends on data and has no known bound."""
 
@@ -81,23 +82,37 @@ class Shapes:
             ends[below] + 1 if below >= 0 else 0, ends[last_within(LEVELS[level], here + 1, len(ends))]
         )
 
-    def shrunk(self, fits: Callable[[Shapes], bool]) -> Shapes:
-        """The widest part of this range that fits, and never less than the call itself."""
+    def shrunk(self, peak_at: Callable[[Shapes], int], limit: int) -> Shapes:
+        """The widest part of this range that fits, given that the call itself does and the top does not.
+
+        A size just above the result is not refused: it is compiled again, and gets its own chance.
+        """
         assert self.lead is not None
-        hint = _hint(self.lead)
-        shapes = self if fits(self.at(hint)) else replace(self, others_grow=False)
-        larger = range(hint + 1, self.high + 1)
-        return shapes.at(hint + bisect_right(larger, False, key=lambda size: not fits(shapes.at(size))))
+        shapes = self if peak_at(self.at(_hint(self.lead))) <= limit else replace(self, others_grow=False)
+        fits, misses = shapes.at(_hint(self.lead)), shapes
+        for _ in range(MOST_GUESSES):
+            if peak_at(misses) <= limit:
+                return misses
+            # The lowest peak is dear to find and nearly linear in the size, so interpolate.
+            share = (limit - peak_at(fits)) / (peak_at(misses) - peak_at(fits))
+            guess = shapes.at(fits.high + int(share * (misses.high - fits.high)))
+            fits, misses = (guess, misses) if peak_at(guess) <= limit else (fits, guess)
+        return fits
 
     def only_call(self) -> Shapes:
-        return replace(self, high=_hint(self.lead), others_grow=False) if self.lead else self
+        return (
+            replace(self, low=_hint(self.lead), high=_hint(self.lead), others_grow=False)
+            if self.lead
+            else self
+        )
+
+    def from_call_up(self) -> Shapes:
+        return self.widened(_hint(self.lead), self.only_call().by_powers().high) if self.lead else self
 
     def guard(self) -> None:
         for dim in self.dims:
             if dim.hint is not None and not dim.declared:
-                low, high = self._range(dim)
-                # A range of one size would turn the symbol into a constant.
-                dim.guard(min(low, high - 1), high)
+                dim.guard(*self._range(dim))
 
     def notes(self, guarded: bool) -> list[str]:
         notes = []

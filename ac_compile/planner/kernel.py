@@ -51,7 +51,7 @@ class Kernel:
     ) -> Schedule:
         """The fastest schedule found within the budget, else the lowest. Never worse than `start`."""
         # Compile time grows with the schedule's length, so the repeats are bounded.
-        most_runs = max(3 * len(self.problem.ops) + 300, len(start.order))
+        most_runs = max(3 * len(self.problem.ops) + 600, len(start.order))
         goal = _bytes([min(budget, 2**56), steps, seed, most_runs, descend])
         found = _native.anneal(self._packed, _bytes(start.order), goal)
         return self.simulate(np.frombuffer(found, dtype=np.int64).tolist()).schedule

@@ -10,9 +10,11 @@ from .kernel import Kernel
 from .problem import Kind, Problem, Schedule
 
 # Effort is counted in moves, never in seconds, so that every machine finds the same plan.
-STEPS_PER_OP = 500
-FEWEST_STEPS = 60_000
+STEPS_PER_OP = 300
 MOST_STEPS = 1_500_000
+# Steps are quick on a small problem, so it gets enough of them to reach its optimum.
+STEPS_PER_PAIR = 100
+MOST_SMALL_STEPS = 250_000
 
 
 class Planner:
@@ -21,7 +23,9 @@ class Planner:
     def __init__(self, problem: Problem, effort: float = 1.0) -> None:
         self.problem = problem
         self.kernel = Kernel(problem)
-        self.steps = int(effort * min(max(STEPS_PER_OP * len(problem.ops), FEWEST_STEPS), MOST_STEPS))
+        count = len(problem.ops)
+        steps = max(STEPS_PER_OP * count, min(STEPS_PER_PAIR * count**2, MOST_SMALL_STEPS))
+        self.steps = int(effort * min(steps, MOST_STEPS))
 
     @cached_property
     def plain(self) -> Schedule:

@@ -1,0 +1,48 @@
+# Every target sets up its own environment. `make test TORCH=2.11.0` runs on another torch.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= $(if $(filter 2.13.0,$(TORCH)),.venv,.venv-$(TORCH))
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+PYTEST := $(BIN)/python -m pytest -n 2
+
+.PHONY: demo test test-quick test-cuda lint bench fuzz clean
+
+demo: $(READY)
+	$(BIN)/python scripts/demo.py
+
+test: $(READY)
+	$(PYTEST)
+
+test-quick: $(READY)
+	$(PYTEST) -m "not slow"
+
+test-cuda: $(READY)
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('test-cuda needs a GPU, and torch sees none.')"
+	$(PYTEST)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/pip install -q -e ".[dev,bench]"
+	$(BIN)/python scripts/bench.py $(ARGS)
+	$(BIN)/python scripts/figures.py
+	$(BIN)/python scripts/bench_planner.py
+	$(BIN)/python scripts/bench_eager.py
+	$(BIN)/python scripts/bench_training.py
+	$(BIN)/python scripts/bench_explain.py
+
+fuzz: $(READY)
+	$(BIN)/python scripts/fuzz.py $(ARGS)
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info ac_compile/planner/*.so
+
+$(READY): pyproject.toml $(wildcard ac_compile/planner/native/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==$(TORCH)
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@

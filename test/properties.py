@@ -1,0 +1,43 @@
+"""The property that every random program must have under any budget."""
+
+import warnings
+
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from programs import differences, no_region, observe, torch_region
+
+import ac_compile
+from ac_compile.testing import measure_peak
+
+budgets = st.one_of(st.just("min"), st.none(), st.integers(35, 100).map("{}%".format))
+
+
+def quick(examples, **more):
+    return settings(
+        max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck), **more
+    )
+
+
+def check(statements, budget, tagged=True, device="cpu"):
+    torch.compiler.reset()
+    expected, _ = observe(statements, device=device)
+    backend = ac_compile.backend(budget, compiler="aot_eager", on_miss="warn")
+    with (
+        ac_compile.record_plans() as plans,
+        warnings.catch_warnings(record=True) as caught,
+        # Without this, torch drops unused draws before any partitioner sees them.
+        torch._inductor.config.patch(fallback_random=True),
+    ):
+        warnings.simplefilter("always")
+        found, step = observe(
+            statements,
+            torch_region if tagged else no_region,
+            lambda module: torch.compile(module, backend=backend, fullgraph=True),
+            device,
+        )
+    assert not (differing := differences(found, expected)), differing
+    (plan,) = plans
+    missed = any("cannot be met" in str(warning.message) for warning in caught)
+    assert missed == (budget is not None and plan.peak > plan.budget)
+    assert (peak := measure_peak(step)) <= plan.peak, (peak, plan.peak)
