@@ -34,17 +34,6 @@ def parameters(op: OpOverload) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
-@functools.cache
-def mutates(target: Any) -> bool:
-    return isinstance(target, OpOverload) and target._schema.is_mutable
-
-
-@functools.cache
-def returns_view(target: Any) -> bool:
-    # _unsafe_view shares its input's storage, though its schema does not say so.
-    return isinstance(target, OpOverload) and (target.is_view or op_name(target) == "_unsafe_view")
-
-
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.untyped_storage()._cdata == second.untyped_storage()._cdata
 
@@ -87,7 +76,7 @@ def can_view(tensor: torch.Tensor, shape: list[int | torch.SymInt]) -> bool:
     with torch._subclasses.fake_tensor.unset_fake_temporarily():
         try:
             torch.empty_strided(sizes, strides, device="meta").view(wanted)
-        except RuntimeError:
+        except (RuntimeError, ValueError):
             return False
     return True
 

@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch import fx
 
+from ac_compile._torch import aot
 from ac_compile._torch import rewrite_glue as glue
 from ac_compile.rewrite import nodes
 from ac_compile.rewrite.nodes import value_of
@@ -29,7 +30,7 @@ class Builder:
         self.graph = graph
         self._anchor = graph.output_node()
         self._meta: dict[str, Any] = {}
-        inputs = [node for node in graph.find_nodes(op="placeholder") if not nodes.is_tangent(node)]
+        inputs = [node for node in graph.find_nodes(op="placeholder") if not aot.is_backward_input(node)]
         symbolic = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
         self._tensor_inputs = [node for node in inputs if nodes.is_tensor(node)]
         self._sizes = {plain(glue.expression(value_of(node))): node for node in symbolic}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ac_compile._torch import rewrite_glue as glue
+from ac_compile._torch import aot, ops
 from ac_compile.rewrite import nodes
 from ac_compile.rewrite.builder import Builder
 from ac_compile.rewrite.linear import is_linear
@@ -39,13 +39,17 @@ def find_early_gradients(graph: fx.Graph, region: Region, scale: Scale) -> Early
     if not backward:
         return None
     order = [node for node in graph.nodes if node in backward]
-    carrying = _reached_from({node for node in order if nodes.is_tangent(node)}, order)
+    carrying = _reached_from({node for node in order if aot.is_backward_input(node)}, order)
     # The earliest scalar first: a later one may be infinite, as 1 / count is when every label is ignored.
     for factor in (node for node in order if node in carrying and _is_scalar(node) and node not in region):
         ancestors = _backward_ancestors(region, scale, stop=factor) or set()
         moved = [node for node in order if node in ancestors]
         early = EarlyGradients(factor, moved, _reached_from({factor}, moved))
-        if _is_sound(early) and _is_one_loop(graph, early, region, scale):
+        if (
+            _is_sound(early)
+            and _reads_settled_inputs(graph, early)
+            and _is_one_loop(graph, early, region, scale)
+        ):
             return early
     return None
 
@@ -61,7 +65,7 @@ def _backward_ancestors(region: Region, scale: Scale, stop: fx.Node | None) -> s
     found: set[fx.Node] = set()
     while pending and allowance >= 0:
         node = pending.pop()
-        is_ready = nodes.is_forward(node) or (node.op == "placeholder" and not nodes.is_tangent(node))
+        is_ready = nodes.is_forward(node) or (node.op == "placeholder" and not aot.is_backward_input(node))
         if node not in found and node is not stop and not is_ready:
             found.add(node)
             allowance -= 0 if node in region else scale.computed_bytes(node)
@@ -84,6 +88,17 @@ def _is_sound(early: EarlyGradients) -> bool:
     )
 
 
+def _reads_settled_inputs(graph: fx.Graph, early: EarlyGradients) -> bool:
+    """An input that only the backward reads, or that it writes, may be another value by then."""
+    read = {nodes.base_of(source) for node in early.moved for source in node.all_input_nodes}
+    inputs = {node for node in read if node.op == "placeholder" and nodes.is_tensor(node)} - {early.factor}
+    for node in graph.nodes:
+        if nodes.is_forward(node) and not ops.is_view(node):
+            inputs -= {nodes.base_of(source) for source in node.all_input_nodes}
+    writes = (node for node in graph.nodes if ops.is_mutating(node.target) and not nodes.is_forward(node))
+    return not inputs and read.isdisjoint(write.args[0] for write in writes)
+
+
 def _is_one_loop(graph: fx.Graph, early: EarlyGradients, region: Region, scale: Scale) -> bool:
     """Not if the gradient of a tile needs the results of all of them."""
     window = span([*filter(nodes.is_forward, graph.nodes), *early.moved], region)
@@ -100,9 +115,12 @@ def move_early(builder: Builder, region: Region, early: EarlyGradients) -> Regio
         builder.imitate(node, tagged=False, phase=nodes.FORWARD)
         copies[node] = builder.copy(node, copies)
     moved = Region({copies.get(op, op): split for op, split in region.splits.items()})
+    # Autograd adds into a gradient, so none may be a saved tensor itself.
+    returned = {nodes.base_of(node) for node in builder.graph.output_node().all_input_nodes} - early.scaled
     for node in reversed(early.moved):
         # Views and the small ops outside the region stay in the backward too, if it reads them.
-        if node.users and node in region and nodes.is_tensor(node) and not nodes.is_view(node):
+        is_result = node in region and nodes.is_tensor(node) and not ops.is_view(node)
+        if node.users and is_result and node not in returned:
             builder.place_before(node)
             builder.imitate(node, tagged=False)
             copy = copies[node]
@@ -122,4 +140,4 @@ def _times(builder: Builder, gradient: fx.Node, factor: fx.Node) -> fx.Node:
 def _end_of_forward(graph: fx.Graph) -> fx.Node:
     """The first write to an input, or else the first node of the backward."""
     body = (node for node in graph.nodes if node.op != "placeholder")
-    return next(node for node in body if not nodes.is_forward(node) or glue.mutates(node.target))
+    return next(node for node in body if not nodes.is_forward(node) or ops.is_mutating(node.target))

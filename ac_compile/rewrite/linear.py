@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ac_compile._torch import ops
 from ac_compile.rewrite import nodes
 from ac_compile.rewrite.nodes import name_of
 from ac_compile.rewrite.rules import RULES
@@ -61,7 +62,7 @@ def is_linear(node: fx.Node, scaled: Container[fx.Node]) -> bool:
 def _groups(node: fx.Node) -> list[set[str]]:
     name = name_of(node)
     is_derivative = "_backward" in name and (name in RULES or torch.Tag.pointwise in node.target.tags)
-    if is_derivative or nodes.is_view(node) or name in _KEEP_ZERO.split():
+    if is_derivative or ops.is_view(node) or name in _KEEP_ZERO.split():
         return [{next(iter(nodes.arguments(node)))}]
     return _TERMS.get(name, [])
 
@@ -73,7 +74,7 @@ def _scales(entry: Any, scaled: Container[fx.Node]) -> bool:
     while isinstance(entry, fx.Node) and name_of(entry):
         if nodes.is_constant(entry):
             entry = entry.args[1]
-        elif nodes.is_view(entry) or name_of(entry) in ("scalar_tensor", *_KEEP_ZERO.split()):
+        elif ops.is_view(entry) or name_of(entry) in ("scalar_tensor", *_KEEP_ZERO.split()):
             entry = entry.args[0]
         else:
             return name_of(entry) in ("zeros", "zeros_like", "new_zeros")

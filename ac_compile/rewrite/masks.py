@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from ac_compile._torch import ops
 from ac_compile._torch import rewrite_glue as glue
 from ac_compile.rewrite import nodes
 from ac_compile.rewrite.builder import Builder
@@ -83,7 +84,7 @@ def pack(builder: Builder, mask: fx.Node, *, for_forward: bool) -> None:
     builder.imitate(mask)
     packed = _packed(builder, mask)
     for forward in (True, False) if for_forward else (False,):
-        group = [r for r in readers if nodes.is_forward(r) == forward and not glue.mutates(r.target)]
+        group = [r for r in readers if nodes.is_forward(r) == forward and not ops.is_mutating(r.target)]
         if group:
             builder.place_before(group[0])
             builder.imitate(group[0], tagged=False, phase=nodes.FORWARD if forward else nodes.BACKWARD)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ac_compile._torch import ops, symbols
 from ac_compile._torch import rewrite_glue as glue
 
 Slot = tuple[str, int]
@@ -53,8 +54,10 @@ def returned_values(node: fx.Node) -> list[Any]:
     return list(value) if isinstance(value, tuple | list) else [value]
 
 
-def is_view(node: fx.Node) -> bool:
-    return glue.returns_view(producer(node).target)
+def base_of(node: fx.Node) -> fx.Node:
+    while ops.is_view(node):
+        node = producer(node).args[0]
+    return node
 
 
 def is_constant(node: fx.Node) -> bool:
@@ -72,20 +75,16 @@ def is_random(node: fx.Node) -> bool:
 
 def is_pure(node: fx.Node) -> bool:
     """Whether only its inputs decide its result, and running it has no other effect."""
-    if node.meta.get("unbacked_bindings") or str(node.meta.get("partitioner_tag")).startswith("must_be"):
+    if symbols.binds_unbacked(node) or str(node.meta.get("partitioner_tag")).startswith("must_be"):
         return False
-    if is_element(node) or isinstance(value_of(node), torch.SymInt | torch.SymFloat | torch.SymBool):
+    if is_element(node) or symbols.is_symbolic(node):
         return True
     known = bool(name_of(node)) and value_of(node) is not None
-    return node.op == "get_attr" or (known and not glue.mutates(node.target) and not is_random(node))
+    return node.op == "get_attr" or (known and not ops.is_mutating(node.target) and not is_random(node))
 
 
 def is_forward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in (FORWARD, "must_be_in_forward")
-
-
-def is_tangent(node: fx.Node) -> bool:
-    return node.op == "placeholder" and "tangents" in str(node.target)
 
 
 def must_recompute(node: fx.Node) -> bool:
@@ -104,10 +103,18 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 def entries(node: fx.Node) -> Iterator[tuple[Slot, Any]]:
     """Every argument, with lists spread out."""
-    for name, argument in arguments(node).items():
-        for place, entry in enumerate(argument if isinstance(argument, list | tuple) else [argument]):
-            yield (name, place), entry
+    return _spread(arguments(node).items())
 
 
 def operands(node: fx.Node) -> dict[Slot, fx.Node]:
-    return {slot: entry for slot, entry in entries(node) if is_tensor(entry)}
+    """The tensors among the arguments."""
+    given = [*zip(glue.parameters(node.target), node.args, strict=False), *node.kwargs.items()]
+    return {slot: entry for slot, entry in _spread(given) if is_tensor(entry)}
+
+
+def _spread(given: Iterable[tuple[str, Any]]) -> Iterator[tuple[Slot, Any]]:
+    for name, argument in given:
+        if isinstance(argument, (list, tuple)):
+            yield from (((name, place), entry) for place, entry in enumerate(argument))
+        else:
+            yield (name, 0), argument

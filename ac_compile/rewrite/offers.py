@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from ac_compile._torch import aot
 from ac_compile._torch import rewrite_glue as glue
 from ac_compile.rewrite import masks, nodes, prepare, survey
 from ac_compile.rewrite.recipe import Recipe, Rewritten, apply, input_values, start_draft, tile_counts
@@ -20,9 +21,9 @@ LEAST_BYTES = 2**20
 _RECIPES = (
     Recipe(step_tiles=1, most_tiles=8, growth=0.1, spare_nodes=250, packs=False),
     Recipe(step_tiles=1, most_tiles=32, growth=0.25, spare_nodes=600, packs=False),
-    Recipe(step_tiles=2, most_tiles=32, growth=1.1, spare_nodes=600, packs=True),
+    Recipe(step_tiles=2, most_tiles=32, growth=1.1, spare_nodes=900, packs=True),
     Recipe(step_tiles=1, most_tiles=64, growth=1.25, spare_nodes=1200, packs=True),
-    Recipe(step_tiles=4, most_tiles=64, growth=3.0, spare_nodes=1200, packs=True),
+    Recipe(step_tiles=4, most_tiles=64, growth=1.25, spare_nodes=1200, packs=True),
 )
 
 
@@ -33,15 +34,20 @@ class Candidate:
     recipe: Recipe
     joint: fx.GraphModule
     num_fwd_outputs: int
-    size_of: SizeOf
+    scale: Scale
 
     @functools.cached_property
     def _rewritten(self) -> Rewritten:
-        return apply(self.recipe, self.joint, self.num_fwd_outputs, self.size_of, LEAST_BYTES)
+        return apply(self.recipe, self.joint, self.num_fwd_outputs, self.scale, LEAST_BYTES)
 
     def build(self) -> fx.GraphModule:
         """A new joint graph with the same inputs and outputs."""
         return self._rewritten.module
+
+    @property
+    def step_tiles(self) -> int:
+        """In how many tiles the whole step runs. At 1, only blocks are tiled."""
+        return self.recipe.step_tiles
 
     @property
     def regions(self) -> tuple[str, ...]:
@@ -53,16 +59,18 @@ class Candidate:
         return self._rewritten.conditions
 
 
-def candidates(joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf) -> list[Candidate]:
-    """From the mildest to the most aggressive."""
-    scale = Scale(size_of)
+def candidates(
+    joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf, least_of: SizeOf = glue.traced_value
+) -> list[Candidate]:
+    """From the mildest to the most aggressive. No condition asks more of a size than `least_of` gives."""
+    scale = Scale(size_of, least_of)
     least_mask = LEAST_BYTES // masks.LEAST_SHARE
     if not any(scale.computed_bytes(node) >= LEAST_BYTES for node in joint.graph.nodes):
         return []
     if not prepare.can_rewrite(joint.graph):
         return []
     with glue.faking(input_values(joint)):
-        draft = start_draft(joint, num_fwd_outputs, size_of, draws_apart=True)
+        draft = start_draft(joint, num_fwd_outputs, scale, draws_apart=True)
         blocks = survey.find_blocks(draft.graph, draft.scale, LEAST_BYTES)
         step = survey.find_step(draft.graph, draft.scale, LEAST_BYTES)
         has_masks = bool(masks.saved_masks(draft.graph, draft.scale, least_mask))
@@ -73,16 +81,21 @@ def candidates(joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf) -> 
             packs = recipe.packs and has_masks
             if packs or max(counts, default=1) > 1:
                 distinct.setdefault((1, packs, *counts), recipe)
-        elif step and recipe.step_tiles <= step.most_tiles:
+        elif step and _can_afford(recipe, step, joint):
             distinct[(recipe.step_tiles,)] = recipe
-    return [Candidate(recipe, joint, num_fwd_outputs, size_of) for recipe in distinct.values()]
+    return [Candidate(recipe, joint, num_fwd_outputs, scale) for recipe in distinct.values()]
+
+
+def _can_afford(recipe: Recipe, step: survey.Site, joint: fx.GraphModule) -> bool:
+    added = (recipe.step_tiles - 1) * len(step.region.values())
+    return recipe.step_tiles <= step.most_tiles and added <= recipe.new_nodes(joint)
 
 
 def notes(joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf) -> tuple[str, ...]:
     """What the user could change to let tiling go lower: returned tensors as large as any in the graph."""
     scale = Scale(size_of)
     large = max(LEAST_BYTES, max(map(scale.computed_bytes, joint.graph.nodes)) // 2)
-    outputs = prepare.returned(joint.graph)[:num_fwd_outputs]
+    outputs = aot.outputs_of(joint.graph)[:num_fwd_outputs]
     return tuple(
         f"output {place}, {[*map(size_of, nodes.value_of(node).shape)]}, is returned, so it must exist whole"
         " and cannot be tiled"

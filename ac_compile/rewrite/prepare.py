@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from ac_compile._torch import aot, ops
 from ac_compile._torch import rewrite_glue as glue
 from ac_compile.rewrite import nodes
 from ac_compile.rewrite.builder import Builder, evaluate
@@ -19,7 +20,7 @@ _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1,
 
 def can_rewrite(graph: fx.Graph) -> bool:
     """Whether its only writes are the final ones to its inputs, so that any order of the rest is right."""
-    writes = (node for node in graph.nodes if glue.mutates(node.target))
+    writes = (node for node in graph.nodes if ops.is_mutating(node.target))
     return all(
         name_of(node) == "copy_" and node.args[0].op == "placeholder" and _is_only_returned(node)
         for node in writes
@@ -37,7 +38,7 @@ def copy_in_passes(graph: fx.Graph, num_fwd_outputs: int) -> fx.Graph:
     def stage(node: fx.Node) -> int:
         if node.op in ("placeholder", "output"):
             return 0 if node.op == "placeholder" else 4
-        return 3 if glue.mutates(node.target) else 1 if node in forward else 2
+        return 3 if ops.is_mutating(node.target) else 1 if node in forward else 2
 
     copy, copies = fx.Graph(), {}
     glue.copy_calling_convention(graph, copy)
@@ -48,22 +49,17 @@ def copy_in_passes(graph: fx.Graph, num_fwd_outputs: int) -> fx.Graph:
     return copy
 
 
-def returned(graph: fx.Graph) -> list[fx.Node | None]:
-    (outputs,) = graph.output_node().args
-    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-
-
 def _forward_nodes(graph: fx.Graph, num_fwd_outputs: int) -> set[fx.Node]:
-    """Inductor's passes leave nodes without a tag; those belong to the forward if it reads them."""
-    forward = {node for node in returned(graph)[:num_fwd_outputs] if isinstance(node, fx.Node)}
-    tagged_later = False
+    """What the forward's outputs need, and what was traced there and reads nothing from the backward."""
+    forward = {node for node in aot.outputs_of(graph)[:num_fwd_outputs] if isinstance(node, fx.Node)}
     for node in reversed(graph.nodes):
-        tag = node.meta.get("partitioner_tag")
-        is_early_effect = tag is None and tagged_later and not nodes.is_pure(node)
-        tagged_later |= tag == nodes.FORWARD
-        if node in forward or nodes.is_forward(node) or is_early_effect:
-            forward.update((node, *node.all_input_nodes))
-    return forward | {node for node in graph.nodes if nodes.is_element(node) and node.args[0] in forward}
+        if node in forward:
+            forward.update(node.all_input_nodes)
+    for node in graph.nodes:
+        is_late = aot.is_backward_input(node) if node.op == "placeholder" else aot.traced_in_backward(node)
+        if (nodes.is_element(node) or not is_late) and forward.issuperset(node.all_input_nodes):
+            forward.add(node)
+    return forward
 
 
 def respell(builder: Builder) -> None:
@@ -88,7 +84,7 @@ def remove_unused(graph: fx.Graph) -> None:
 def refresh_views(graph: fx.Graph) -> None:
     """Make the fake value of each view share the storage of what it now reads."""
     for node in graph.nodes:
-        if node.op == "call_function" and nodes.is_view(node):
+        if node.op == "call_function" and ops.is_view(node):
             source = value_of(nodes.producer(node).args[0])
             if not all(glue.share_storage(value, source) for value in nodes.returned_values(node)):
                 node.meta["val"] = evaluate(node)
@@ -96,7 +92,7 @@ def refresh_views(graph: fx.Graph) -> None:
 
 def _skip_views(node: fx.Node) -> None:
     """Fewer views mean fewer nodes in a tile, and rows that are not tied to a passing shape."""
-    if not nodes.is_view(node) or not nodes.is_tensor(node) or name_of(node) == "as_strided":
+    if not ops.is_view(node) or not nodes.is_tensor(node) or name_of(node) == "as_strided":
         return
     source = node.args[0]
     if name_of(node) in ("view", "_unsafe_view") and is_reshape(node) and _is_plain_reshape(source):
@@ -123,10 +119,7 @@ def _pin_raw_storages(graph: fx.Graph) -> None:
     """`as_strided` sees the storage behind its input, which joined tiles may lay out in another way."""
     for node in graph.nodes:
         if name_of(node).startswith("as_strided") and not is_reshape(node):
-            base = node.args[0]
-            while nodes.is_view(base):
-                base = nodes.producer(base).args[0]
-            nodes.producer(base).meta[nodes.STAYS_WHOLE] = True
+            nodes.producer(nodes.base_of(node.args[0])).meta[nodes.STAYS_WHOLE] = True
 
 
 def _size_from_inputs(builder: Builder, node: fx.Node) -> None:

@@ -13,7 +13,7 @@ from ac_compile.rewrite import masks, nodes, prepare, survey
 from ac_compile.rewrite.builder import Builder
 from ac_compile.rewrite.early import find_early_gradients, move_early
 from ac_compile.rewrite.region import Region
-from ac_compile.rewrite.sizes import Scale, SizeOf
+from ac_compile.rewrite.sizes import Scale
 from ac_compile.rewrite.tiles import Tiles
 from ac_compile.rewrite.unroll import unroll
 
@@ -93,16 +93,23 @@ class Draft:
         timing = ", with its gradients in the forward" if early else ""
         self.regions[f"{name} {self._shape(site.seed)} in {count} tiles along dim {site.dim}{timing}"] += 1
 
+    def tile_blocks(self, most_tiles: int, new_nodes: float, least_bytes: int) -> None:
+        largest = max(map(self.scale.computed_bytes, self.graph.nodes))
+        blocks = survey.find_blocks(self.graph, self.scale, max(least_bytes, largest // most_tiles))
+        for site, count in zip(blocks, tile_counts(blocks, most_tiles, new_nodes, least_bytes), strict=True):
+            if count > 1:
+                self.tile(site, count, "the block around")
+
     def _shape(self, node: fx.Node) -> list[int]:
         return [*map(self.scale.size_of, nodes.value_of(node).shape)]
 
 
-def start_draft(joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf, *, draws_apart: bool) -> Draft:
+def start_draft(joint: fx.GraphModule, num_fwd_outputs: int, scale: Scale, *, draws_apart: bool) -> Draft:
     builder = Builder(prepare.copy_in_passes(joint.graph, num_fwd_outputs))
     prepare.respell(builder)
     if draws_apart:
         masks.draw_masks_apart(builder)
-    return Draft(builder, Scale(size_of))
+    return Draft(builder, scale)
 
 
 def input_values(joint: fx.GraphModule) -> list[object]:
@@ -110,20 +117,17 @@ def input_values(joint: fx.GraphModule) -> list[object]:
 
 
 def apply(
-    recipe: Recipe, joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf, least_bytes: int
+    recipe: Recipe, joint: fx.GraphModule, num_fwd_outputs: int, scale: Scale, least_bytes: int
 ) -> Rewritten:
     with glue.faking(input_values(joint)):
-        draft = start_draft(joint, num_fwd_outputs, size_of, draws_apart=recipe.packs)
+        draft = start_draft(joint, num_fwd_outputs, scale, draws_apart=recipe.packs)
         most_nodes = len(draft.graph.nodes) + recipe.new_nodes(joint)
         if recipe.packs:
             draft.pack(least_bytes // masks.LEAST_SHARE, for_forward=recipe.step_tiles > 1)
         if recipe.step_tiles > 1 and (step := survey.find_step(draft.graph, draft.scale, least_bytes)):
             draft.tile(step, min(recipe.step_tiles, step.most_tiles), "the step around")
-        blocks = survey.find_blocks(draft.graph, draft.scale, least_bytes)
-        most_tiles, new_nodes = recipe.most_tiles // recipe.step_tiles, most_nodes - len(draft.graph.nodes)
-        for site, count in zip(blocks, tile_counts(blocks, most_tiles, new_nodes, least_bytes), strict=True):
-            if count > 1:
-                draft.tile(site, count, "the block around")
+        if (new_nodes := most_nodes - len(draft.graph.nodes)) > 0:
+            draft.tile_blocks(recipe.most_tiles // recipe.step_tiles, new_nodes, least_bytes)
         prepare.remove_unused(draft.graph)
         prepare.refresh_views(draft.graph)
     draft.graph.lint()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
+from ac_compile._torch import ops
 from ac_compile.rewrite import nodes
 from ac_compile.rewrite.rules import Whole
 from ac_compile.rewrite.splits import Axis, Split, split_at
@@ -49,7 +50,7 @@ class Region:
             value = pending.pop()
             if value not in needed:
                 needed[value] = None
-                if nodes.is_view(value):
+                if ops.is_view(value):
                     pending += [source for source in value.all_input_nodes if source in self]
         return needed
 
@@ -105,7 +106,7 @@ class Region:
 
     def drop_idle_views(self, position: dict[fx.Node, int]) -> None:
         """Leave out the views at its edges, which would be taken once a tile for nothing."""
-        views = sorted(filter(nodes.is_view, self.splits), key=position.__getitem__)
+        views = sorted(filter(ops.is_view, self.splits), key=position.__getitem__)
         for view in views:
             if not self.reads_tile(view, view.args[0]):
                 del self.splits[view]

@@ -11,8 +11,9 @@ import sympy
 import torch
 from torch import fx
 
+from ac_compile._torch import ops
 from ac_compile._torch import rewrite_glue as glue
-from ac_compile.rewrite.nodes import is_constant, is_tensor, is_view, value_of
+from ac_compile.rewrite.nodes import is_constant, is_tensor, value_of
 
 Size: TypeAlias = int | sympy.Expr
 SizeOf: TypeAlias = Callable[[int | torch.SymInt], int]
@@ -72,8 +73,10 @@ def is_dense(tensor: torch.Tensor, order: list[int] | None = None) -> bool:
 class Scale:
     """Weighs nodes at the shape being planned."""
 
-    def __init__(self, size_of: SizeOf) -> None:
+    def __init__(self, size_of: SizeOf, least_of: SizeOf = glue.traced_value) -> None:
         self.size_of = size_of
+        self.least_of = least_of
+        """The highest lower bound that a guard may put on a size."""
         self._elements: dict[fx.Node, int] = {}
 
     def elements(self, node: fx.Node) -> int:
@@ -87,5 +90,5 @@ class Scale:
 
     def computed_bytes(self, node: fx.Node) -> int:
         """Its bytes, unless it is an input, a view or a constant."""
-        is_computed = node.op == "call_function" and not is_view(node) and not is_constant(node)
+        is_computed = node.op == "call_function" and not ops.is_view(node) and not is_constant(node)
         return self.bytes(node) if is_computed else 0

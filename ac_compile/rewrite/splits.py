@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
+from ac_compile._torch import ops
 from ac_compile._torch import rewrite_glue as glue
 from ac_compile.rewrite import nodes
 from ac_compile.rewrite.nodes import Slot, name_of, value_of
@@ -77,7 +78,7 @@ def is_reshape(node: fx.Node) -> bool:
     """Whether it keeps the elements and their order."""
     if name_of(node) == "as_strided":  # Inductor's GroupNorm reshapes with it.
         source, result = value_of(node.args[0]), value_of(node)
-        is_whole = not nodes.is_view(node.args[0]) and not nodes.arguments(node)["storage_offset"]
+        is_whole = not ops.is_view(node.args[0]) and not nodes.arguments(node)["storage_offset"]
         is_same = glue.expression(source.numel()) == glue.expression(result.numel())
         return (
             is_whole

@@ -52,14 +52,15 @@ def find_blocks(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[Site]:
     sites: list[Site] = []
     taken: set[fx.Node] = set()
     tried: set[fx.Node] = set()
+    stays_whole = 0  # The size of what passes between the blocks. Tiling such tensors gains nothing.
     for seed in _seeds(graph, scale, least_bytes):
-        if nodes.producer(seed) in tried:
+        if nodes.producer(seed) in tried or scale.bytes(seed) <= stays_whole:
             continue
         is_wide = _at_least(scale, _WIDE * scale.elements(seed))
         options = []
         for value, axis in _axes(seed):
             region = grown_from(value, axis, down=is_wide, up=is_wide, taken=taken)
-            tried.update(op for op in region.splits if all(is_wide(v) for _, v in nodes.results(op)))
+            tried.update(op for op in region.splits if any(is_wide(v) for _, v in nodes.results(op)))
             region.drop_whole(is_wide)
             region.drop_idle_views(position)
             options.append(_site(region, value, axis, scale))
@@ -68,6 +69,7 @@ def find_blocks(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[Site]:
             for window in pass_windows(order, position, best.region):
                 best.region = best.region.bridged([node for node in window if node not in taken])
             sites.append(best)
+            stays_whole = max(stays_whole, _joined_bytes(best.region, scale, max))
             taken.update(best.region.splits)
             tried.update(best.region.splits)
     return sites
@@ -83,9 +85,7 @@ def find_step(graph: fx.Graph, scale: Scale, least_bytes: int) -> Site | None:
         region = grown_from(value, axis, down=lambda _: True, up=is_worth_it, taken=())
         region.drop_idle_views(position)
         covered = sum(map(scale.computed_bytes, region.values()))
-        joined = sum(
-            scale.computed_bytes(v) for v in region.needed_whole() if region.part(v) is not Whole.SUM
-        )
+        joined = _joined_bytes(region, scale, sum)
         if covered >= _LEAST_COVERED * total and joined <= _MOST_JOINED * covered:
             site = _site(region, value, axis, scale)
             if site.most_tiles > 1:
@@ -104,6 +104,11 @@ def _leading_axes(seeds: list[fx.Node], scale: Scale) -> list[tuple[fx.Node, Axi
         found.values(), key=lambda f: (f[1].dim, scale.size_of(value_of(f[0]).shape[f[1].dim]))
     )
     return by_length[:_TRIES_FOR_STEP]
+
+
+def _joined_bytes(region: Region, scale: Scale, combine: Callable[[list[int]], int]) -> int:
+    joined = (value for value in region.needed_whole() if region.part(value) is not Whole.SUM)
+    return combine([0, *map(scale.computed_bytes, joined)])
 
 
 def _may_be_tiled(node: fx.Node) -> bool:
@@ -149,7 +154,7 @@ def _most_tiles(length: int | torch.SymInt, shortfall: int, scale: Scale) -> int
     if isinstance(glue.expression(length), int):
         return glue.traced_value(length) - shortfall
     # torch specialises sizes 0 and 1, so a tile of dynamic length has two rows or more.
-    return (min(scale.size_of(length), glue.traced_value(length)) - shortfall) // 2
+    return (min(scale.size_of(length), scale.least_of(length)) - shortfall) // 2
 
 
 def _best(options: list[Site], scale: Scale) -> Site | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ac_compile._torch import ops
 from ac_compile.rewrite import nodes
 from ac_compile.rewrite.builder import Builder
 from ac_compile.rewrite.loops import Loop, loops, pass_windows
@@ -157,7 +158,7 @@ class _Unroller:
         return total
 
     def _whole(self, node: fx.Node) -> fx.Node:
-        if nodes.is_view(node):
+        if ops.is_view(node):
             return self.builder.copy(node, self.wholes)
         part, value = self.region.part(node), value_of(node)
         if part is Whole.SAME or value is None:
