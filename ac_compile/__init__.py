@@ -10,6 +10,7 @@ from .eager import (
 )
 from .errors import BudgetError
 from .frontend.backend import backend
+from .frontend.model import compile
 from .frontend.partitioner import Partitioner
 from .plan import Plan
 from .report import explain
@@ -24,6 +25,7 @@ __all__ = [
     "backend",
     "checkpoint",
     "checkpoint_module",
+    "compile",
     "explain",
     "list_operators",
     "recompute",

@@ -17,7 +17,7 @@ for _power, _letter in enumerate("kmgt", 1):
     _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power}
     _UNITS |= {f"{_letter}i": 1024**_power, f"{_letter}ib": 1024**_power}
 _AMOUNT = re.compile(r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(%|[a-z]*)")
-_FORMS = 'Give bytes as an int, a size such as "6GiB" or "500 MB", a share such as "50%", or "min".'
+_FORMS = 'Give bytes as an int, a size such as "6GiB" or "500 MB", a share such as "50%", "min" or "auto".'
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,25 @@ class Budget:
     share: Fraction | None = None
     """Of the peak with no budget and no tags."""
     lowest: bool = False
+    auto: bool = False
+    """What the device has free."""
 
     def __bool__(self) -> bool:
         return self != Budget()
 
 
-def parse_budget(value: object) -> Budget:
+def parse_budget(value: object, *, allow_auto: bool = False) -> Budget:
     if value is None:
         return Budget()
     if isinstance(value, Budget):
         return value
     if isinstance(value, str):
-        return _parse_text(value)
+        if (budget := _parse_text(value)).auto and not allow_auto:
+            raise ValueError(
+                f"budget={value!r} is read from the device as a step runs, which only ac_compile.compile and "
+                'ac_compile.backend do. Here, give a size such as "6GiB".'
+            )
+        return budget
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"budget={value!r} is a {type(value).__name__}, not an amount of memory. {_FORMS}")
     if not math.isfinite(value):
@@ -49,8 +56,8 @@ def parse_budget(value: object) -> Budget:
 
 def _parse_text(text: str) -> Budget:
     cleaned = unicodedata.normalize("NFKC", text).strip().lower()
-    if cleaned == "min":
-        return Budget(lowest=True)
+    if cleaned in ("min", "auto"):
+        return Budget(lowest=cleaned == "min", auto=cleaned == "auto")
     if re.search(r"\d,\d", cleaned):
         raise ValueError(
             f"budget={text!r} has a comma, which could be a decimal mark. Use a point, or no separator."

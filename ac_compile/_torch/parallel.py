@@ -1,0 +1,83 @@
+"""What DDP, FSDP2 and DTensor know of a model, and do not make public."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_GATHERING = frozenset({f"{_FSDP}._fsdp_collectives", f"{_FSDP}._fsdp_param"})
+# From an operator's caller to the function that asks: a dispatch mode and its wrappers.
+_FRAMES_TO_CALLER = 8
+
+
+def data_parallel_group(model: nn.Module) -> Any | None:
+    """The group of the DDP that is or runs this model. Under `join`, ranks take unequal numbers of steps."""
+    active = DistributedDataParallel._get_active_ddp_module()
+    ddp = model if isinstance(model, DistributedDataParallel) else active
+    return None if ddp is None or ddp._join_config.enable else ddp.process_group
+
+
+@dataclass(frozen=True)
+class ShardedUnit:
+    """The parameters that one call of `fully_shard` gathers together."""
+
+    path: str
+    """The module's name in the model."""
+    gathered: int
+    reduced: int
+    """The bytes of the buffer that its gradients are reduced from."""
+    stays_gathered: bool
+    kept_gradients: dict[int, int]
+    """By the id of a gathered parameter, the bytes of its gradient that outlast the unit's backward."""
+
+
+def sharded_units(model: nn.Module) -> list[ShardedUnit]:
+    """Only after a forward, which sets FSDP2 up."""
+    return [_unit(group, path) for group, path in _groups(model).items()]
+
+
+def syncs_gradients(model: nn.Module) -> bool:
+    return all(group.reduce_grads for group in _groups(model))
+
+
+def _groups(model: nn.Module) -> dict[Any, str]:
+    states: Any = sys.modules.get(f"{_FSDP}._fsdp_state")
+    groups: dict[Any, str] = {}
+    for path, module in model.named_modules() if states else ():
+        if (state := states._get_module_fsdp_state(module)) is not None:
+            own = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            groups |= {group: path for group in own if group is not None and group not in groups}
+    return groups
+
+
+def _unit(group: Any, path: str) -> ShardedUnit:
+    ranks = getattr(group.mesh_info, "shard_mesh_size", 1)
+    gathered, reduced, kept = 0, 0, {}
+    for param in group.fsdp_params:
+        shard, stored = param.padded_sharded_param_size.numel(), param.sharded_param.dtype
+        computed = getattr(param, "param_dtype", None) or stored
+        gathered += ranks * shard * computed.itemsize
+        if param.sharded_param.requires_grad:
+            whole = ranks * shard * (getattr(param, "reduce_dtype", None) or computed).itemsize
+            reduced += whole
+            kept[id(getattr(param, "_unsharded_param", None))] = (
+                shard * stored.itemsize if group.reduce_grads else whole
+            )
+    stays = not group._reshard_after_forward or not group.reshard_after_backward
+    return ShardedUnit(path, gathered, reduced, stays, kept)
+
+
+def inside_gather() -> bool:
+    """Whether FSDP2 itself called the operator that is being dispatched."""
+    frame: Any = sys._getframe()
+    for _ in range(_FRAMES_TO_CALLER):
+        if (frame := frame.f_back) is None:
+            return False
+        if frame.f_globals.get("__name__") in _GATHERING:
+            return True
+    return False

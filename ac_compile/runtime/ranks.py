@@ -1,0 +1,35 @@
+"""Agreement between processes.
+
+No plan repeats, drops or reorders a collective, so each rank may plan for its own batch and memory.
+What they must share is whether the step goes on to its backward.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import distributed as dist
+from torch import nn
+
+from .._torch.parallel import data_parallel_group
+
+
+def groups_of(model: nn.Module) -> list[Any]:
+    """The process groups that train this model together, in an order that is the same on every rank."""
+    if not dist.is_available() or not dist.is_initialized():
+        return []
+    meshes = {id(mesh): mesh for p in model.parameters() if (mesh := getattr(p, "device_mesh", None))}
+    groups = [group for mesh in meshes.values() for group in mesh.get_all_groups()]
+    return [group for group in dict.fromkeys([*groups, data_parallel_group(model)]) if group is not None]
+
+
+def highest_floor(
+    groups: list[Any], device: torch.device, floor: int, failed: bool
+) -> tuple[int, int | None]:
+    """The highest floor of any rank, and the highest rank that failed, if one did."""
+    votes = torch.tensor([floor, dist.get_rank() if failed else -1], dtype=torch.int64, device=device)
+    for group in groups:
+        dist.all_reduce(votes, dist.ReduceOp.MAX, group)
+    floor, rank = votes.tolist()
+    return floor, None if rank < 0 else rank
