@@ -112,6 +112,14 @@ def saved_group(node: fx.Node) -> int:
     return int(node.meta.get("saved_tensor_with_no_vc_check", False))
 
 
+def saved_inputs(forward: fx.Graph, backward: fx.Graph, num_fwd_outputs: int) -> list[str]:
+    """The backward's name for each value that the forward saves. There, symbols come first."""
+    saved = outputs_of(forward)[num_fwd_outputs:]
+    in_order = [node.name for node in backward.nodes][: len(saved)]
+    count = sum(map(is_symbolic, saved))
+    return in_order[count:] + in_order[:count]
+
+
 def meta_when_saved(node: fx.Node) -> dict[str, Any]:
     """A placeholder is handed its sizes; only the op that computes one binds it."""
     return {key: value for key, value in node.meta.items() if key != "unbacked_bindings"}

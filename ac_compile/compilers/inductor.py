@@ -23,7 +23,7 @@ class Step:
     sizes: Sizes
     device: torch.device
     saved: tuple[str, ...]
-    """The names of the forward's last outputs, which are also the backward's inputs."""
+    """The backward's names for the forward's last outputs."""
     incoming: int
     """The bytes of the incoming gradients."""
     handover: int
@@ -50,8 +50,12 @@ class Build:
         first_saved = len(outputs) - len(step.saved)
         held = dict(zip(step.saved, outputs[first_saved:], strict=True))
         held["the caller"] = _union(outputs[:first_saved]) | {"incoming": step.incoming}
-        if inductor.uses_cuda_graphs({}):
-            aot.withdraw_donations()  # A recorded graph cannot decide as it runs.
+        # A recorded graph cannot decide as it runs. And Inductor applies the positions of the tensors
+        # that it may overwrite to each subgraph's inputs too, which destroys values still in use.
+        if inductor.uses_cuda_graphs({}) or any(
+            True for node in module.graph.nodes for _ in ops.subgraphs(node)
+        ):
+            aot.withdraw_donations()
         compiled, backward = _compile(module, inputs, options, step, held)
         aot.withdraw_donations()  # The code copies a saved tensor before overwriting it, if need be.
         at_end = sum(_union(backward.outputs).values()) + sum(held["the caller"].values()) + step.handover

@@ -53,8 +53,7 @@ class _Writer:
 
     def _add_inputs(self, placeholders: list[fx.Node]) -> None:
         for node in placeholders:
-            self.latest[node] = self.graph.placeholder(node.name)
-            self.latest[node].meta = dict(node.meta)
+            self.latest[node] = _placeholder(self.graph, node.name, dict(node.meta))
 
     def _write_pass(self, order: tuple[int, ...], epilogue: list[fx.Node], returned: list[Any]) -> list[Any]:
         for index in order:
@@ -123,8 +122,7 @@ class _Writer:
             return constant
         if value not in self.saved:
             with self.backward.inserting_before():
-                self.saved[value] = self.backward.placeholder(value.name)
-            self.saved[value].meta = aot.meta_when_saved(value)
+                self.saved[value] = _placeholder(self.backward, value.name, aot.meta_when_saved(value))
         return self.saved[value]
 
     def _bind_symbols(self) -> None:
@@ -138,3 +136,10 @@ class _Writer:
         for symbol in symbols.symbols_in(values):
             if symbol in binders and symbol not in bound:
                 self._here(binders[symbol])
+
+
+def _placeholder(graph: fx.Graph, name: str, meta: dict[str, Any]) -> fx.Node:
+    node = graph.placeholder(name)
+    # If the name was taken, fx renames the node but not the argument, and the two can then collide.
+    node.target, node.meta = node.name, meta
+    return node

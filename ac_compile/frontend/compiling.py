@@ -102,7 +102,7 @@ class _Partition(aot.PartitionerBase):
         self.step = Step(
             lifted.ruler.sizes,
             lifted.ruler.device,
-            saved=tuple(node.name for node in aot.outputs_of(forward.graph)[num_fwd_outputs:]),
+            saved=tuple(aot.saved_inputs(forward.graph, backward.graph, num_fwd_outputs)),
             incoming=problem.size_of(problem.ops[problem.boundary].writes),
             handover=problem.ops[-1].scratch,
             version=environment_key(),

@@ -27,6 +27,7 @@ class Request:
     """The share of the budget to leave unused, after the compiler overshot an earlier plan."""
     last_resort: bool = False
     """Take the lowest plan for this very call, whatever the budget."""
+    runs_on_miss: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ def decide(joint: fx.GraphModule, num_fwd_outputs: int, request: Request) -> Dec
     shapes, choice, budget, is_lowest = planning.run()
     if request.budget:
         shapes.guard()
+        choice.guard()
     plan = describe(
         choice, budget, shapes.notes(guarded=bool(request.budget)), planning.fastest_seconds(shapes)
     )
@@ -75,27 +77,25 @@ class _Planning:
         else:
             limit = budget.nbytes
             shapes = call.by_levels(lambda shapes: self._rough_peak(shapes) / limit)
-        aim = 0 if request.last_resort else int(limit * (1 - request.margin))
-        if not request.last_resort and (choice := self._chooser(shapes).within(aim)).schedule.peak <= aim:
-            return shapes, choice, limit, False
-        if shapes.lead is not None and budget.nbytes is not None:
-            shapes = shapes.only_call() if request.last_resort else self._shrink(shapes, aim)
-        chooser = self._chooser(shapes)
-        choice = chooser.within(aim) if chooser.lowest.schedule.peak < aim else chooser.lowest
-        return (
-            shapes,
-            choice,
-            limit,
-            choice is chooser.lowest and shapes in (shapes.only_call(), call.by_powers()),
-        )
+        aim = int(limit * (1 - request.margin))
+        narrowest = shapes if budget.nbytes is None else call
+        if not request.last_resort:
+            choice = self._chooser(shapes).within(aim)
+            if choice.schedule.peak > aim and self._lowest_peak(narrowest) <= aim:
+                shapes = shapes.shrunk(self._lowest_peak, aim)
+                choice = self._chooser(shapes).within(aim)
+            if choice.schedule.peak <= aim:
+                return shapes, choice, limit, False
+        # A plan that is run although it misses may as well serve the larger sizes, which miss too.
+        if request.runs_on_miss and self._lowest_peak(narrowest) > limit:
+            narrowest = narrowest.from_call_up()
+        return narrowest, self._chooser(narrowest).lowest, limit, True
 
     def fastest_seconds(self, shapes: Shapes) -> float | None:
         return self._chooser(shapes).planner.fastest.seconds if self.request.budget else None
 
-    def _shrink(self, shapes: Shapes, aim: int) -> Shapes:
-        if self._chooser(shapes.only_call()).lowest.schedule.peak > aim:
-            return shapes.only_call()
-        return shapes.shrunk(lambda smaller: self._chooser(smaller).lowest.schedule.peak <= aim)
+    def _lowest_peak(self, shapes: Shapes) -> int:
+        return self._chooser(shapes).lowest.schedule.peak
 
     def _chooser(self, shapes: Shapes) -> Chooser:
         sizes = shapes.sizes()

@@ -99,15 +99,9 @@ class Shapes:
             fits, misses = (guess, misses) if peak_at(guess) <= limit else (fits, guess)
         return fits
 
-    def only_call(self) -> Shapes:
-        return (
-            replace(self, low=_hint(self.lead), high=_hint(self.lead), others_grow=False)
-            if self.lead
-            else self
-        )
-
     def from_call_up(self) -> Shapes:
-        return self.widened(_hint(self.lead), self.only_call().by_powers().high) if self.lead else self
+        hint = self.lead and self.lead.hint
+        return self.widened(hint, self.at(hint).by_powers().high) if hint else self
 
     def guard(self) -> None:
         for dim in self.dims:

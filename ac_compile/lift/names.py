@@ -20,7 +20,7 @@ _LIBRARIES = tuple(
 # One step of a path as Dynamo spells it: ['key'], [0], getattr's , 'key') or .attribute.
 _STEP = re.compile(r"""(?:\[|, )(['"])(.*?)\1[\])]|\[(\d+)\]|\.([^.\[,]+)""", re.DOTALL)
 # What Dynamo's paths have and `named_modules` does not.
-_PLUMBING = frozenset({"_modules", "_orig_mod", "_checkpoint_wrapped_module", "__self__"})
+_PLUMBING = frozenset({"_modules", "_orig_mod", "_checkpoint_wrapped_module", "__self__", "__dict__"})
 # A variable with one of these names is the model itself, which has no name in `named_modules`.
 _WHOLE_MODEL = frozenset({"self", "fn", "model", "module", "mod"})
 _NEIGHBOURS_ASKED = 8
