@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 
 import ac_compile
+from ac_compile.emit.graphs import _placeholder
 from ac_compile.testing import assert_matches_eager, assert_op_counts
 
 CALLS = []
@@ -214,6 +215,29 @@ def test_an_output_that_the_backward_writes_to():
     assert credit.tolist() == [6, 6]
     out.sum().backward()
     assert credit.tolist() == [5, 5]
+
+
+@pytest.mark.slow
+def test_a_subgraph_in_the_backward_overwrites_no_value_still_in_use():
+    assert_trains_like_eager(lambda x, w, s: BODIES["cond"](x, w, s).sin(), "min", "inductor")
+
+
+def test_a_saved_tensor_keeps_its_value_when_its_name_is_taken_in_the_backward():
+    joint = fx.Graph()
+    first = [joint.placeholder(name) for name in ("add", "add_1")]
+    clash = _placeholder(joint, "add", {})
+    joint.output((*first, clash, _placeholder(joint, clash.name, {})))
+    assert fx.GraphModule(nn.Module(), joint)(1, 2, 3, 4) == (1, 2, 3, 4)
+
+
+def test_a_region_left_to_eager_checkpointing_gets_a_warning():
+    generator = torch.Generator()
+
+    def function(x):
+        return checkpoint(lambda a: (a * torch.rand(4, generator=generator)).tanh(), x).sin()
+
+    with pytest.warns(UserWarning, match="runs under torch's eager checkpointing"):
+        torch.compile(function, backend=ac_compile.backend(compiler="aot_eager"))(leaf(4))
 
 
 def test_attention_without_dropout_needs_no_generator_state(device):

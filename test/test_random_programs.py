@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import Phase, given, seed
 from hypothesis import strategies as st
-from programs import programs
+from programs import Statement, programs
 from properties import budgets, check, quick
 
 from ac_compile.emit import replay
@@ -16,6 +16,21 @@ def test_any_program_under_any_budget_trains_bitwise_like_eager(device):
         check(statements, budget, tagged, device)
 
     holds()
+
+
+@pytest.mark.parametrize(
+    "ops",
+    [
+        pytest.param(
+            ["write_buffer_row", "cast", "write_buffer", "write_buffer_row", "max"], id="a copy of a view"
+        ),
+        pytest.param(
+            ["transpose", "dropout", "layer_norm", "cast", "transpose"], id="strides unlike the fake's"
+        ),
+    ],
+)
+def test_programs_that_once_went_over(ops):
+    check(tuple(Statement(op, 0, 1) for op in ops), "min", tagged=False)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def allocations(function: Callable[[], object]) -> dict[str, list[int]]:
     config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
     torch.autograd._enable_profiler_legacy(config)
     try:
-        _result = function()  # Held until the end, so that its release is not seen.
+        function()
     finally:
         threads = torch.autograd._disable_profiler_legacy()
     events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]

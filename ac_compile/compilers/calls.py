@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ class Layout:
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    storage: int = field(default=0, compare=False)
+    """The bytes that a real one was seen to hold: a mean can keep the memory of all its terms."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor, sizes: Sizes) -> Layout:
@@ -62,8 +64,12 @@ class Call:
     results: tuple[Layout, ...]
 
     @classmethod
-    def of(cls, node: fx.Node, sizes: Sizes) -> Call:
+    def of(cls, node: fx.Node, sizes: Sizes, known: Mapping[fx.Node, Any] | None = None) -> Call:
+        """`known` has layouts that are to be believed over the fake tensors'."""
+
         def concrete(value: Any) -> Any:
+            if known and isinstance(value, fx.Node) and value in known:
+                return known[value]
             value = value.meta.get("val") if isinstance(value, fx.Node) else value
             return Layout.of(value, sizes) if isinstance(value, torch.Tensor) else sizes(value)
 

@@ -16,7 +16,7 @@ from .._torch.symbols import Sizes
 from .._torch.wrapper import Extent
 from .calls import Call, Layout
 from .devices import profile_of
-from .scratch import scratch_bytes
+from .scratch import probe
 
 _COMMENT = "# ac_compile: "
 Storages = dict[str, int]
@@ -79,7 +79,7 @@ class Ledger:
             call = Call(call.args[at], call.args[at + 1 :], call.kwargs, call.results[1 - at :])
         elif ops.is_higher_order(node.target):
             extra = max(self.inner_peaks, default=0)
-        self.scratch = max(self.scratch, extra + scratch_bytes(self._as_compiled(call, inputs), self.device))
+        self.scratch = max(self.scratch, extra + probe(self._as_compiled(call, inputs), self.device).scratch)
 
     def step(self) -> None:
         self.heights.append(self.held + self.scratch)

@@ -8,7 +8,7 @@ call is run at a smaller size and scaled up.
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -26,15 +26,30 @@ SCALARS = 1024  # Scratch below this holds a few numbers, whatever the size of t
 UNSAFE_TO_RUN = ("assert", "rnn", "lstm", "_print", "sym_", "ctc_loss", "_local_scalar_dense")
 
 
-def scratch_bytes(call: Call, device: torch.device) -> int:
+@dataclass(frozen=True)
+class Probe:
+    scratch: int = 0
+    results: Any = None
+    """What the kernel returned, as Layouts. None unless it ran at its full size."""
+
+
+def probe(call: Call, device: torch.device) -> Probe:
     on_device = any(layout.device == device for layout in (*call.inputs, *call.results))
-    if not on_device or device.type not in LIMITS or not ops.is_builtin(call.target):
-        return 0
+    if not on_device or not call.results or device.type not in LIMITS or not ops.is_builtin(call.target):
+        return Probe()
     if any(word in call.name for word in UNSAFE_TO_RUN) or (
         device.type != "cpu" and ops.is_pointwise(call.target)
     ):
-        return 0
-    return _scratch(call, device, kernel_settings())
+        return Probe()
+    if "attention" in call.name and "backward" in call.name:
+        # With dropout it would follow the forward's seed, which a dummy tensor does not hold.
+        call = call.map(lambda value: 0.0 if isinstance(value, float) and 0 < value < 1 else value)
+    # 1 and 1.0 are equal, but give other dtypes.
+    return _probe(call, device, (kernel_settings(), tuple(map(type, call.args))))
+
+
+def results_on_meta(call: Call) -> Any:
+    return in_clean_thread(lambda: _as_layouts(call.map(_on_meta).run(), call.results[0].device))
 
 
 def kernel_settings() -> tuple[object, ...]:
@@ -49,41 +64,53 @@ def kernel_settings() -> tuple[object, ...]:
 
 
 @lru_cache(maxsize=8192)
-def _scratch(call: Call, device: torch.device, _settings: object) -> int:
+def _probe(call: Call, device: torch.device, _settings: object) -> Probe:
     return in_clean_thread(lambda: _measure_scaled(call, device))
 
 
-def _measure_scaled(call: Call, device: torch.device) -> int:
+def _measure_scaled(call: Call, device: torch.device) -> Probe:
     most_bytes, most_flops = LIMITS[device.type]
     small: Call | None = call
     while small and (_footprint(small) > most_bytes or small.flops() > most_flops):
         small = _halved(small)
     try:
         if small is None:
-            return _footprint(call)
+            return Probe(_footprint(call))
         found = _measure(small, device)
     except (RuntimeError, ValueError, IndexError, TypeError):  # It needs particular values.
-        return _footprint(call)
+        return Probe(_footprint(call))
+    if small is call:
+        return found
     pairs = zip((*call.inputs, *call.results), (*small.inputs, *small.results), strict=False)
     scale = max(whole.numel / max(part.numel, 1) for whole, part in pairs)
-    return found if found < SCALARS else int(found * max(scale, 1))
+    return Probe(found.scratch if found.scratch < SCALARS else int(found.scratch * scale))
 
 
 def _footprint(call: Call) -> int:
     return sum(layout.nbytes for layout in (*call.inputs, *call.results))
 
 
-def _measure(call: Call, device: torch.device) -> int:
+def _measure(call: Call, device: torch.device) -> Probe:
     gpus = [device] if device.type == "cuda" else []
+    results = []
     with torch.random.fork_rng(gpus), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ready = call.map(_dummy)
         if gpus:
             ready.run()  # The first call sets up workspaces that stay.
-        changes = allocations(ready.run)[device.type]
-    # CUDA's allocator may hand out a larger block than was asked for, so count what was kept.
-    kept = sum(changes) if gpus else min(sum(changes), sum(r.span * r.dtype.itemsize for r in call.results))
-    return max(accumulate(changes, initial=0)) - kept
+        changes = allocations(lambda: results.append(ready.run()))[device.type]
+    layouts = _as_layouts(results[0])
+    is_as_traced = [r.shape for r in call.results] == [r.shape for r in ops.leaves(layouts) if r is not None]
+    return Probe(max(accumulate(changes, initial=0)) - sum(changes), layouts if is_as_traced else None)
+
+
+def _as_layouts(value: Any, device: torch.device | None = None) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(_as_layouts(item, device) for item in value)
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return None
+    storage = 0 if device else value.untyped_storage().nbytes()
+    return Layout(tuple(value.shape), value.stride(), value.dtype, device or value.device, storage)
 
 
 def _dummy(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from .._torch import aot, inductor
+from .._torch.fallbacks import borders_eager_checkpoint
 from ..compilers.inductor import Build, Step
 from ..runtime.recording import log
 from .caching import Outcome, environment_key, listening
@@ -17,6 +19,11 @@ from .planning import Decision, Request, decide
 
 # After each miss the next plan aims lower by the miss and this much more. Then comes the lowest.
 EXTRA_MARGINS = (0.005, 0.02, 0.06)
+EAGER_REGION = (
+    "A torch.utils.checkpoint region has a graph break, so it runs under torch's eager checkpointing, outside "
+    "the plan. That runs its Python twice: gradients are wrong if it updates state or draws from a generator "
+    "of its own. Remove the region and let a budget decide, or call ac_compile.checkpoint outside torch.compile."
+)
 Decider = Callable[[fx.GraphModule, int, Request], Decision]
 
 
@@ -40,6 +47,8 @@ def compile_graph(
     decider: Decider = decide,
 ) -> Compiled:
     """Returns the lowest plan if none fits. `settings` are Inductor's."""
+    if borders_eager_checkpoint(module, inputs):
+        warnings.warn(EAGER_REGION, stacklevel=2)
     compiled = _compile_once(module, inputs, request, settings, decider)
     for extra in (*EXTRA_MARGINS, None):
         outcome = compiled.outcome

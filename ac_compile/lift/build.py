@@ -19,6 +19,7 @@ from .costs import bytes_read, compute_seconds
 from .derived import folded_nodes, free_nodes
 from .facts import Facts
 from .kinds import Nature, base_of, draw_device
+from .layouts import real_layouts
 from .memory import Ruler, main_device
 from .tags import Tags, Wish
 
@@ -59,7 +60,8 @@ class Lifted:
 def lift(joint: fx.GraphModule, num_fwd_outputs: int, sizes: Sizes, target: Target, tags: Tags) -> Lifted:
     facts = Facts(joint.graph, num_fwd_outputs, tags, target.replays)
     device = main_device(joint.graph)
-    ruler = Ruler(sizes, device, target.profile or profile_of(device), target.fused, target.probes)
+    known = real_layouts(facts.nodes, sizes, device) if target.probes and not target.fused else {}
+    ruler = Ruler(sizes, device, target.profile or profile_of(device), target.fused, target.probes, known)
     return _Builder(facts, ruler).build(joint)
 
 
@@ -90,7 +92,7 @@ class _Builder:
         self.facts, self.ruler = facts, ruler
         self.derived = free_nodes(facts)
         self.calls = {
-            node: Call.of(node, ruler.sizes)
+            node: Call.of(node, ruler.sizes, ruler.known)
             for node in facts.nodes
             if node.op == "call_function" and node not in self.derived and node.target is not operator.getitem
         }

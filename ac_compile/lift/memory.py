@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import fx
@@ -15,11 +16,13 @@ from .._torch.symbols import Sizes
 from ..compilers.calls import Call, Layout
 from ..compilers.devices import Profile
 from ..compilers.fusion import is_fusible
-from ..compilers.scratch import scratch_bytes
+from ..compilers.scratch import probe
 from .kinds import base_of
 
 # Without a compiler, flex_attention holds up to this many float32 score matrices at once.
 SCORE_COPIES = {"flex_attention": 5, "flex_attention_backward": 8}
+# Given a view, these copy all the memory behind it.
+COPY_THE_BASE = ("copy", "select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Ruler:
     profile: Profile
     fused: bool
     probes: bool
+    known: dict[fx.Node, Any]
+    """Layouts that were seen on real tensors."""
 
     def tensor(self, tensor: object) -> int:
         if not isinstance(tensor, torch.Tensor) or tensor.device != self.device:
@@ -41,7 +46,14 @@ class Ruler:
         return self.profile.allocated(elements * tensor.dtype.itemsize)
 
     def node(self, node: fx.Node) -> int:
-        return sum(map(self.tensor, ops.tensors_of(node)))
+        traced = sum(map(self.tensor, ops.tensors_of(node)))
+        seen = [
+            layout for layout in ops.leaves(self.known.get(node)) if layout and layout.device == self.device
+        ]
+        size = max(traced, sum(self.profile.allocated(layout.storage) for layout in seen))
+        if not self.fused and ops.is_builtin(node.target) and ops.name_of(node.target) in COPY_THE_BASE:
+            return max(size, *map(self.tensor, ops.tensors_of(base_of(node.args[0]))))
+        return size
 
     def copy(self, node: fx.Node) -> int:
         """A snapshot of an input, which keeps its strides."""
@@ -59,7 +71,7 @@ class Ruler:
             return 0
         if self.fused and "convolution" in call.name:
             call = call.map(_channels_last)  # Inductor's choice for convolutions.
-        return scratch_bytes(call, self.device)
+        return probe(call, self.device).scratch
 
     def handover(self, gradients: dict[fx.Node, fx.Node], taken: Iterable[fx.Node]) -> int:
         """Autograd copies a gradient that shares its memory, or is laid out unlike its tensor."""
