@@ -15,8 +15,13 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported, UserError
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import descriptors
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -28,6 +33,7 @@ from .ops import leaves
 # To choose a padding, Inductor times the matrix product on real tensors of the full size.
 _SETTINGS = {"shape_padding": False}
 _DROPOUT_POSITION = 4
+_NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 
 class Finished(BaseException):
@@ -35,6 +41,10 @@ class Finished(BaseException):
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+class _ModelFailed(BaseException):
+    """Carries the model's own exception, as its cause, past torch's handlers."""
 
 
 class GraphBreak(ValueError):
@@ -75,6 +85,9 @@ def trace(
             torch.compile(call, backend=backend, fullgraph=True, dynamic=False)(model, args, kwargs)
     except Finished as finished:
         return finished.value
+    except _ModelFailed as failure:
+        cause = failure.__cause__
+        raise ValueError(f"The model fails on these inputs: {type(cause).__name__}: {cause}") from cause
     except BackendCompilerFailed as error:
         raise error.inner_exception from None
     except (Unsupported, UserError) as error:
@@ -181,7 +194,7 @@ def as_one_op(
         traced = dict(zip(map(id, given), tensors, strict=True))
         twin = copy.deepcopy(model, dict(traced))
         its_args, its_kwargs = tree_unflatten([traced.get(id(leaf), leaf) for leaf in flat], structure)
-        with _Naming(twin, attention_dropout):
+        with _Naming(twin, attention_dropout), _blaming_the_model():
             return [leaf for leaf in leaves(twin(*its_args, **its_kwargs)) if isinstance(leaf, torch.Tensor)]
 
     torch.compiler.allow_in_graph(run)
@@ -189,6 +202,17 @@ def as_one_op(
         yield run, given
     finally:
         torch._dynamo.disallow_in_graph(run)
+
+
+@contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    """Dynamo reports an exception of the model's own as a graph break too. Running its Python tells which."""
+    try:
+        yield
+    except _NEEDS_DATA:
+        raise
+    except Exception as error:
+        raise _ModelFailed from error
 
 
 class _Naming(TorchFunctionMode):

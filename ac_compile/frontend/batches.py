@@ -6,23 +6,23 @@ are scaled instead: in proportion to the batch, but for what comes from weights 
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
+import numpy as np
 import torch
 from torch import fx
 
 from .._torch import ops
 from ..compilers.fusion import is_elementwise
 from ..lift import Lifted
-from ..planner import Kind, Planner, Problem, Schedule
+from ..planner import Kind, Problem
+from ..planner.kernel import Kernel
 from .choice import Choice
 
-MOST_GROWTH = 2**16
 SEARCHES = 3
-EFFORT = 0.3
+STEPS = 150_000
 # These add a sum over the batch to their first argument.
 _ACCUMULATING = ("addmm", "index_put", "index_add", "scatter_add")
 
@@ -32,21 +32,21 @@ def largest_batch(
 ) -> int:
     """0 if none fits. A sample's own bytes, as an input, come out of `limit` too."""
     problem, grows = lowest.lifted.problem, _growing_buffers(lowest.lifted, is_weight)
+    without_batch = Kernel(_scaled(problem, grows, 0))
 
-    def planner_at(size: int) -> Planner:
-        return Planner(_scaled(problem, grows, size / batch), EFFORT)
-
-    def reach(schedule: Schedule) -> int:
-        def needed(size: int) -> float:
-            peak = planner_at(size).kernel.simulate(schedule.order).schedule.peak
-            return peak + size * bytes_per_sample
-
-        return bisect_right(range(1, MOST_GROWTH * batch), limit, key=needed)
+    def reach(order: Sequence[int]) -> int:
+        """In one order, the memory at each step is a straight line in the batch size."""
+        fixed = without_batch.simulate(order).heights
+        per_sample = (lowest.planner.kernel.simulate(order).heights - fixed) / batch + bytes_per_sample
+        return max(int(((limit - fixed) / np.maximum(per_sample, 1)).min()), 0)
 
     # The lowest schedule for one batch holds on to what is small there, and large in a larger one.
-    largest = reach(lowest.schedule)
+    order = lowest.schedule.order
+    largest = reach(order)
     for _ in range(SEARCHES):
-        if (further := reach(planner_at(largest + 1 + largest // 4).lowest)) <= largest:
+        kernel = Kernel(_scaled(problem, grows, (largest + 1 + largest // 4) / batch))
+        order = kernel.anneal(kernel.simulate(order).schedule, 0, STEPS, descend=True).order
+        if (further := reach(order)) <= largest:
             break
         largest = further
     # At the batch that was traced, the real plan knows better.

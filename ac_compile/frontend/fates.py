@@ -30,6 +30,10 @@ class Row:
     def nbytes(self) -> int:
         return self.count * self.tensor.nbytes
 
+    @property
+    def peak_bytes(self) -> int:
+        return self.at_peak * self.tensor.nbytes
+
 
 def rows_of(choice: Choice, has_budget: bool) -> tuple[Row, ...]:
     """Largest first."""
@@ -77,7 +81,7 @@ class _Fates:
             return "saved", self._why_saved(op)
         if self.runs[op] > 1:
             return "recomputed", self._why_repeated(op)
-        return "temporary", "freed in the pass that makes it"
+        return "temporary", "freed in its own pass"
 
     def repeat_seconds(self, buffer: int) -> float:
         index = self.problem.producers[buffer]
@@ -94,7 +98,7 @@ class _Fates:
             return "kept for a while, then made again"
         if not op.fusible:
             return "costly to repeat"
-        return "cheaper to keep than to rebuild" if self.has_budget else "no budget asks for a repeat"
+        return "cheaper to keep" if self.has_budget else "no budget asks for a repeat"
 
     def _why_repeated(self, index: int) -> str:
         if self._wish(index) is Wish.MUST_RECOMPUTE:

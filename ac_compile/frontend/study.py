@@ -17,12 +17,12 @@ from .batches import largest_batch
 from .budget import Budget
 from .capture import Captured, Progress, Step, capture
 from .choice import Choice, Chooser
+from .curve import sketch
 from .describe import describe
 from .fates import Row, rows_of
 from .hardware import Hardware
 from .shapes import Shapes
 
-CURVE_POINTS = 6
 PROFILE_POINTS = 600
 
 
@@ -104,7 +104,7 @@ class Study:
     @property
     def activations(self) -> int:
         """All of the peak but the gradients that exist by then."""
-        return self.plan.peak - sum(r.at_peak * r.tensor.nbytes for r in self.rows if r.fate == "gradient")
+        return self.plan.peak - sum(row.peak_bytes for row in self.rows if row.fate == "gradient")
 
 
 def study(step: Step, question: Question, progress: Progress = lambda _: None) -> Study:
@@ -134,8 +134,8 @@ class _Planning:
         fastest = self.chooser.planner.fastest.seconds or 1.0
         plan = describe(choice, budget, self._notes(), fastest)
         plan = replace(plan, solve_seconds=time.perf_counter() - start)
-        progress("drawing the curve")
-        curve = self._curve(choice, fastest)
+        progress("looking for the floor, and drawing the curve")
+        curve = tuple(Point(found.peak, found.seconds / fastest) for found in sketch(self.chooser, choice))
         return Study(
             self.hardware,
             self.held,
@@ -169,15 +169,6 @@ class _Planning:
         lifted = lift(*self.graph, tags)
         planner = Planner(lifted.problem)
         return Choice(lifted, planner, planner.classic)
-
-    def _curve(self, chosen: Choice, fastest: float) -> tuple[Point, ...]:
-        floor = self.chooser.lowest.schedule
-        others = [choice.schedule for choice in (chosen, *self.chooser.frontier(CURVE_POINTS))]
-        kept = [floor]
-        for schedule in sorted(others, key=lambda schedule: (schedule.peak, schedule.seconds)):
-            if schedule.peak > kept[-1].peak and schedule.seconds < kept[-1].seconds:
-                kept.append(schedule)
-        return tuple(Point(schedule.peak, schedule.seconds / fastest) for schedule in reversed(kept))
 
     def _largest_batch(self, progress: Progress) -> int | None:
         batch, budget = self.question.batch, self.question.budget.nbytes

@@ -12,24 +12,28 @@ from .wording import slowdown
 
 HEIGHT = 290
 LEFT, RIGHT, TOP, BOTTOM = 66, 22, 12, 42
-MOST_TICKS = 5
+MOST_TICKS = 6
+HEADROOM = 0.04
 
 
 @dataclass(frozen=True)
 class Axis:
     title: str
     ticks: list[float]
+    end: float
     label: Callable[[float], str]
 
     @classmethod
     def of(cls, title: str, low: float, high: float, label: Callable[[float], str], unit: int = 1) -> Axis:
-        """With round ticks, counted in `unit`, that cover the range."""
+        """With round ticks, counted in `unit`."""
         rough = (high - low or 1) / unit / MOST_TICKS
         power = 10.0 ** math.floor(math.log10(rough))
         step = unit * next(power * digit for digit in (1, 2, 5, 10) if power * digit >= rough)
-        first = math.floor(low / step + 1e-9)
-        last = max(math.ceil(high / step - 1e-9), first + 1)
-        return cls(title, [step * count for count in range(first, last + 1)], label)
+        start = step * math.floor(low / step + 1e-9)
+        end = high + HEADROOM * (high - low or 1)
+        return cls(
+            title, [start + step * count for count in range(int((end - start) / step) + 1)], end, label
+        )
 
     @classmethod
     def of_bytes(cls, title: str, high: int) -> Axis:
@@ -38,7 +42,7 @@ class Axis:
         return cls.of(title, 0, high, lambda size: f"{size / 1024**power:g} {name}", 1024**power)
 
     def share(self, value: float) -> float:
-        return (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return (value - self.ticks[0]) / (self.end - self.ticks[0])
 
 
 @dataclass(frozen=True)

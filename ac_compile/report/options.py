@@ -61,7 +61,7 @@ def parser() -> argparse.ArgumentParser:
         "--budget",
         type=_budget,
         default=Budget(),
-        help="for the step, on top of weights and optimizer state: 60GiB, 50%% or min (default: what is left)",
+        help="for the step, above weights and optimizer state: 60GiB, 50%% or min (default: what is left)",
     )
     add("--optimizer", type=_optimizer, default="adamw", help=f"{', '.join(OPTIMIZERS)} (default: adamw)")
     add("--html", type=_new_file, metavar="FILE", help="write the report as a page")
@@ -101,9 +101,10 @@ def _budget(text: str) -> Budget:
     if re.fullmatch(r"\s*\d{1,4}\s*", text):
         raise argparse.ArgumentTypeError(f"{text!r} has no unit. Write, say, {text.strip()}GiB")
     try:
-        return parse_budget(text)
+        budget = parse_budget(text, allow_auto=True)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error).removeprefix("budget=")) from None
+    return Budget() if budget.auto else budget  # What the device has left is the default here.
 
 
 def _size(text: str) -> int:

@@ -39,7 +39,7 @@ def as_page(study: Study, title: str) -> str:
         curve_chart=curve_chart(study),
         tiled=_list(f"Tiled: {wording.why_tiled(study)}", plan.tiled),
         fates="".join(f"<option>{fate}</option>" for fate in sorted({row.fate for row in study.rows})),
-        rows="\n".join(map(_table_row, study.rows)),
+        rows="\n".join(map(_table_row, sorted(study.rows, key=lambda row: -row.peak_bytes))),
         notes=_list("Notes", wording.notes(study)),
     )
 
@@ -68,7 +68,7 @@ def _list(title: str, items: Iterable[str]) -> str:
 
 
 def _table_row(row: Row) -> str:
-    tensor, at_peak = row.tensor, row.at_peak * row.tensor.nbytes
+    tensor, at_peak = row.tensor, row.peak_bytes
     words = tensor.module, tensor.op, tensor.source, f"{tensor.dtype}{list(tensor.shape)}"
     numbers = (
         (row.count, str(row.count)),
@@ -78,4 +78,5 @@ def _table_row(row: Row) -> str:
     )
     cells = [f"<td>{_escaped(word)}</td>" for word in words]
     cells += (f'<td data-value="{value}">{shown}</td>' for value, shown in numbers)
-    return f'<tr data-fate="{row.fate}">{"".join(cells)}<td class="{row.fate}">{row.fate}</td><td>{row.why}</td></tr>'
+    cells += f'<td class="{row.fate}">{row.fate}</td>', f"<td>{row.why}</td>"
+    return f'<tr data-fate="{row.fate}">{"".join(cells)}</tr>'

@@ -1,0 +1,206 @@
+import json
+import socket
+import subprocess
+import sys
+from importlib.metadata import entry_points
+
+import pytest
+import torch
+from report_models import BATCH, HIDDEN, WIDTH
+
+from ac_compile.report import command, hub
+from ac_compile.report.options import parser
+from ac_compile.report.subject import Wanted
+
+ONE_BLOCK = "report_models:one_block"
+WEIGHTS = 2 * 4 * WIDTH * HIDDEN
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "vocab_size": 64,
+    "max_position_embeddings": 16,
+}
+# Embedding and head, attention, MLP and three norms; then the rotary frequencies, twice, in float32.
+LLAMA_PARAMETERS, LLAMA_BUFFER_BYTES = 2 * 64 * 16 + 4 * 16 * 16 + 3 * 16 * 32 + 3 * 16, 2 * 4 * 4
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("the network was asked"))
+
+
+@pytest.fixture
+def plan(capsys, tmp_path):
+    """The exit code, the JSON and what was printed."""
+
+    def run(*words):
+        code = command.main(["plan", *map(str, words), "--json", "out.json"])
+        return code, json.loads((tmp_path / "out.json").read_text()), capsys.readouterr()
+
+    return run
+
+
+def write_config(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(fields))
+    return folder / "config.json"
+
+
+def test_a_transformers_config_is_planned_for_a_gpu_that_is_not_here(plan, tmp_path):
+    write_config(tmp_path, **LLAMA)
+    options = "--batch 2 --seq 32 --dtype bf16 --device a100-40gb --budget 60GiB --html page.html"
+    code, data, printed = plan(tmp_path, *options.split())
+    assert code == 0 and data["fits"] and data["estimate"]
+    assert data["model"] == "LlamaForCausalLM (2 x 32 tokens, bfloat16)"
+    assert data["weights"] == 2 * LLAMA_PARAMETERS + LLAMA_BUFFER_BYTES
+    assert data["optimizer"] == 2 * 2 * LLAMA_PARAMETERS
+    held = data["weights"] + data["optimizer"] + data["inputs"] + data["device"]["reserve"]
+    assert data["budget"] == data["device"]["memory"] - held
+    names = {(row["module"], row["op"]) for row in data["tensors"]}
+    assert {("model.layers.0.self_attn", "attention"), ("lm_head", "gradient")} <= names
+    assert all(row["module"].split(".")[0] in ("", "model", "lm_head") for row in data["tensors"])
+    for words in ("an estimate", "less than the 60.0 GiB asked for", "more than the 16 positions"):
+        assert words in printed.out and words in (tmp_path / "page.html").read_text()
+    assert "tracing the backward" in printed.err
+
+
+def test_the_largest_batch_is_borne_out_by_planning_it(plan):
+    options = ONE_BLOCK, "--budget", "600KiB", "--quiet"
+    code, data, printed = plan(*options, "--batch", 100)
+    largest = data["largest_batch"]
+    assert code == 0 and f"about {largest}." in printed.out and printed.err == ""
+    assert plan(*options, "--batch", largest)[0] == 0
+    code, data, printed = plan(*options, "--batch", int(1.05 * largest))
+    assert code == 1 and not data["fits"] and "Does not fit" in printed.out
+    assert data["largest_batch"] == pytest.approx(largest, rel=0.02)
+
+
+def test_the_optimizers_state_decides_whether_it_fits(plan):
+    _, data, _ = plan(ONE_BLOCK, "--optimizer", "none", "--budget", "min")
+    memory = f"{data['total'] + WEIGHTS}B"
+    assert data["total"] == WEIGHTS + 4 * BATCH * WIDTH + data["floor"]
+    assert plan(ONE_BLOCK, "--memory", memory, "--optimizer", "momentum")[0] == 0
+    code, data, _ = plan(ONE_BLOCK, "--memory", memory)
+    assert (code, data["optimizer"]) == (1, 2 * WEIGHTS) and data["largest_batch"] < BATCH
+
+
+@pytest.mark.parametrize(("flag", "weights"), [("--dtype", WEIGHTS // 2), ("--autocast", WEIGHTS)])
+def test_half_precision(plan, flag, weights):
+    _, data, _ = plan(ONE_BLOCK, flag, "bf16", "--device", "a100-40gb", "--optimizer", "adamw-fp32")
+    assert data["weights"] == weights and data["optimizer"] == 3 * WEIGHTS - (flag == "--autocast") * WEIGHTS
+    assert {row["dtype"] for row in data["tensors"] if row["op"] == "mm"} == {"bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind", "labels"),
+    [
+        ({"model_type": "bert"}, "BertForMaskedLM", (3, 512)),
+        ({"model_type": "bert", "architectures": ["BertForSequenceClassification"]}, "BertForSeq", (3,)),
+        ({"model_type": "t5", "num_layers": 1}, "T5ForConditionalGeneration", (3, 2048)),
+        ({"model_type": "vit"}, "ViTForImageClassification", (3,)),
+    ],
+)
+def test_the_batch_suits_the_models_head(tmp_path, fields, kind, labels):
+    config = write_config(tmp_path, **fields, num_hidden_layers=1)
+    subject = hub.from_transformers(str(config), Wanted(3, None, None))
+    assert subject.title.startswith(kind) and subject.step.kwargs["labels"].shape == labels
+    assert all(tensor.is_meta for tensor in subject.step.model_tensors())
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        (["--seq", "4k"], "seq", 4096),
+        (["--seq-len", "4,096"], "seq", 4096),
+        (["--batch-size= 8"], "batch", 8),
+        (["--dtype", "torch.BFloat16"], "dtype", torch.bfloat16),
+        (["--memory", "24 GB"], "memory", 24 * 10**9),
+        (["--optimizer", "AdamW_8bit"], "optimizer", "adamw-8bit"),
+    ],
+)
+def test_options_are_read_as_people_type_them(words, name, value):
+    assert getattr(parser().parse_args(["plan", "model", *words]), name) == value
+
+
+def refusal(capsys, *words):
+    assert command.main(["plan", *map(str, words), "--quiet"]) == 2
+    printed = capsys.readouterr()
+    assert printed.out == "" and printed.err.count("\n") == 1
+    return printed.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "required: MODEL"),
+        ("missing.json", "'missing.json' does not exist"),
+        ("./missing/folder", "'./missing/folder' does not exist"),
+        (".", "has no config.json"),
+        ("missing.py:build", "'missing.py' does not exist"),
+        ("no_such_package.models:build", "No module named 'no_such_package'"),
+        ("report_models:nothing", "has no function 'nothing'"),
+        ("report_models:forgets_the_inputs", "returned a Stack"),
+        ("report_models:fails", "raised KeyError: 'no such dataset'"),
+        (f"{ONE_BLOCK} --seq 8", "unexpected keyword argument 'seq'"),
+        (f"{ONE_BLOCK} --batch 0", "--batch/--batch-size: '0' is not a whole number"),
+        (f"{ONE_BLOCK} --seq 4.096", "'4.096' is not a whole number"),
+        (f"{ONE_BLOCK} --budget 60", "'60' has no unit"),
+        (f"{ONE_BLOCK} --budget 1,5GiB", "has a comma"),
+        (f"{ONE_BLOCK} --memory 50%", "'50%' is not a size"),
+        (f"{ONE_BLOCK} --dtype int4", "'int4' is not known"),
+        (f"{ONE_BLOCK} --device v100", "device='v100' is not known"),
+        (f"{ONE_BLOCK} --html nowhere/page.html", "folder of 'nowhere/page.html' does not exist"),
+        (f"{ONE_BLOCK} --html . ", "is a folder"),
+        (f"{ONE_BLOCK} --html same --json ./same", "would overwrite the file of --html"),
+        (". --json config.json", "would overwrite the model's config"),
+    ],
+)
+def test_bad_input_gets_one_line(capsys, words, message):
+    assert message in refusal(capsys, *words.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"model_type": "llama",', "not a valid JSON file"),
+        ('{"hidden_size": 8}', "Unrecognized model"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+        (
+            '{"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}',
+            "Write a function",
+        ),
+        ('{"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}', "needs code of its own"),
+    ],
+)
+def test_a_config_that_cannot_be_used_gets_one_line(capsys, tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    assert message in refusal(capsys, "config.json")
+
+
+def test_a_missing_optional_package_gets_one_line(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install 'ac_compile[transformers]'" in refusal(capsys, "org/model")
+
+
+def test_a_fault_of_ours_is_neither_a_miss_nor_bad_input(monkeypatch, capsys):
+    monkeypatch.setattr(command, "study", lambda *_: [][0])
+    assert command.main(["plan", ONE_BLOCK]) == 3
+    assert "IndexError" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_console_script_finds_a_file_and_importing_obeys_the_switch(tmp_path, monkeypatch):
+    (script,) = entry_points(group="console_scripts", name="ac-compile")
+    (tmp_path / "mine.py").write_text(
+        "import logging\ndef build():\n    logging.getLogger('ac_compile').info('heard')\n"
+    )
+    monkeypatch.setenv("AC_COMPILE_LOG", "1")
+    code = f"import sys, {script.module} as script; sys.exit(script.{script.attr}())"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "plan", "mine.py:build"], capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert "[ac_compile] heard\nac-compile: mine.py:build returned a NoneType" in done.stderr

@@ -1,0 +1,127 @@
+"""The page, in a real browser."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from report_models import BATCH, WIDTH, Block
+from torch import nn
+
+from ac_compile import explain
+from ac_compile.report import Report
+
+pytestmark = pytest.mark.slow
+NAMES = ["<script>", "</td><img src=x onerror='window[`ran`]=1'>$rows&amp;"]
+BUDGET = 400 * 1024
+COLUMNS = {"module": 1, "size": 6, "peak": 7, "fate": 9}
+
+
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleDict({name: Block() for name in (*NAMES, "plain")})
+
+    def forward(self, x):
+        for block in self.blocks.values():
+            x = block(x)
+        return x.square().mean()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    path = next(found, None) or pytest.skip("no Chromium or Chrome is on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(scope="module")
+def report(browser):
+    planned = explain(Named(), torch.randn(BATCH, WIDTH), budget=BUDGET)
+    plan = replace(planned.plan, notes=tuple(NAMES), tiled=tuple(NAMES))
+    return Report(replace(planned._study, plan=plan), "</title><script>window.ran=1</script>")
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_page()
+
+
+@pytest.fixture
+def page(tab, report, tmp_path):
+    """Fails a test whose page asks for another file, or logs an error."""
+    report.to_html(path := tmp_path / "page.html")
+    heard = []
+
+    def hear(event):
+        heard.append(getattr(event, "url", event))
+
+    for kind in (kinds := ("request", "pageerror", "console")):
+        tab.on(kind, hear)
+    tab.goto(path.as_uri())
+    yield tab
+    for kind in kinds:
+        tab.remove_listener(kind, hear)
+    assert heard == [path.as_uri()]
+
+
+def column(page, name):
+    cells = page.locator(f"tbody tr:visible td:nth-child({COLUMNS[name]})")
+    return cells.evaluate_all("cells => cells.map(c => c.dataset.value ? +c.dataset.value : c.textContent)")
+
+
+def test_the_users_text_stays_text(page):
+    assert {f"blocks.{name}.up" for name in NAMES} <= set(column(page, "module"))
+    assert page.locator("section > ul:not(.key) li").all_text_contents() == NAMES * 2
+    assert page.title() == page.inner_text("h1") == "</title><script>window.ran=1</script> on cpu"
+    assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
+    assert page.evaluate("window.ran") is None
+
+
+def test_the_table_sorts_by_value_and_by_name(page):
+    page.get_by_role("button", name="Size").click()
+    sizes = column(page, "size")
+    assert len(set(sizes)) > 2 and sizes == sorted(sizes, reverse=True)
+    page.get_by_role("button", name="Size").click()
+    assert column(page, "size") == sorted(sizes)
+    page.get_by_role("button", name="Fate").click()
+    assert column(page, "fate") == sorted(column(page, "fate"))
+
+
+def test_the_filters_combine(page):
+    everything, at_peak = len(column(page, "module")), [size for size in column(page, "peak") if size]
+    page.check("#at-peak")
+    assert column(page, "peak") == at_peak and len(at_peak) < everything
+    page.uncheck("#at-peak")
+    page.fill("#search", "PLAIN")
+    page.select_option("#fate", "gradient")
+    assert sorted(column(page, "module")) == ["blocks.plain.down", "blocks.plain.up"]
+    assert page.inner_text("#shown") == f"2 of {everything} rows"
+
+
+def test_the_charts_are_drawn_to_scale(page, report):
+    box = "mark => { const {y, height} = mark.getBBox(); return [y, height] }"
+    (_, before), (top, after), (line, _) = (
+        page.eval_on_selector(f"#memory .{mark}", box) for mark in ("before", "after", "budget")
+    )
+    assert after / (top + after - line) == pytest.approx(report.peak / BUDGET, abs=0.005)
+    assert before > top + after - line >= after
+    assert page.locator("#curve .point").count() == len(report.curve)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_page_follows_the_colour_scheme(page, scheme):
+    page.emulate_media(color_scheme=scheme)
+    green = "name => +getComputedStyle(document.body)[name].match(/\\d+/g)[1]"
+    paper, ink = (page.evaluate(green, name) for name in ("backgroundColor", "color"))
+    assert (paper - ink if scheme == "light" else ink - paper) > 180
+
+
+def test_a_notebook_gets_the_working_page_in_a_frame(tab, report):
+    tab.goto("about:blank")
+    tab.set_content(f"<h1>notebook</h1>{report._repr_html_()}")
+    frame = tab.frame_locator("iframe")
+    frame.locator("#search").fill("<script>")
+    assert {name.rpartition(">")[0] for name in column(frame, "module")} == {"blocks.<script"}
+    assert tab.locator("table").count() == 0
