@@ -54,6 +54,10 @@ def strict_limits(frames_per_code: int) -> AbstractContextManager[Any]:
     )
 
 
+def ignoring_log_calls(function: Callable[..., Any]) -> AbstractContextManager[Any]:
+    return config.patch(ignore_logging_functions={*config.ignore_logging_functions, function})
+
+
 def side_effects_in_regions() -> AbstractContextManager[Any]:
     return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 

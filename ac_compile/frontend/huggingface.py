@@ -1,7 +1,8 @@
-"""Transformers' gradient checkpointing, which would hide every layer from the compiler."""
+"""What in Transformers would break a model's graph, or hide its layers from the compiler."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -19,6 +20,9 @@ def layers_in_sight(model: nn.Module, has_budget: bool) -> Iterator[None]:
     layers = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
     layers = [layer for layer in layers if _CHECKPOINT in vars(layer)]
     with ExitStack() as stack:
+        # Transformers' own method. GPT-2 calls it just before its loss, which would then be a graph apart.
+        if notice := getattr(logging.Logger, "warning_once", None):
+            stack.enter_context(dynamo.ignoring_log_calls(notice))
         if layers:
             stack.enter_context(dynamo.side_effects_in_regions())
         for layer in layers:

@@ -20,6 +20,7 @@ from .shapes import Shapes
 HELD_LEVELS = 8
 PEAK_LEVELS = 4
 SURVEY_EFFORT = 0.25
+NEGLIGIBLE = 0.1
 UNLIMITED = 2**56
 
 
@@ -89,14 +90,16 @@ class Menu:
 
 
 def _leanest(lowest: Choice) -> Choice:
-    """Running the forward again, beside the outputs and their gradients, needs no more than this peak."""
-    problem = lowest.lifted.problem
-    outputs = sum(buffer.size for buffer in problem.buffers if buffer.kind is Kind.OUTPUT)
-    if lowest.schedule.held <= outputs:
-        return lowest
-    peak = lowest.schedule.peak + _passing_through(lowest)
-    found = _on(lowest, _holding(lowest, peak, outputs, 2 * SURVEY_EFFORT).within(peak))
-    return min(lowest, found, key=lambda choice: choice.schedule.held)
+    """Holds next to nothing but its outputs. Running the forward again beside them may raise the peak."""
+    outputs = sum(buffer.size for buffer in lowest.lifted.problem.buffers if buffer.kind is Kind.OUTPUT)
+    best = lowest
+    for extra in (0, _passing_through(lowest)):
+        if best.schedule.held > outputs * (1 + NEGLIGIBLE):
+            peak = lowest.schedule.peak + extra
+            found = _on(lowest, _holding(lowest, peak, outputs, 2 * SURVEY_EFFORT).within(peak))
+            if found.schedule.held < best.schedule.held * (1 - NEGLIGIBLE):
+                best = found
+    return best
 
 
 def _passing_through(choice: Choice) -> int:

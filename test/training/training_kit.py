@@ -59,14 +59,14 @@ def rows(device="cpu", count=ROWS):
     return torch.randn(count, WIDTH, device=device)
 
 
-def train(model, batches, loss_of=lambda result: result):
+def train(model, batches, loss_of=lambda result: result, measure=measure_peak):
     """Each step's peak, and each step's gradients. A batch is a tuple of arguments or a dict of keywords."""
     peaks, gradients = [], []
     for seed, batch in enumerate(batches):
         args, kwargs = ((), batch) if isinstance(batch, dict) else (batch, {})
         model.zero_grad()
         torch.manual_seed(seed)
-        peaks.append(measure_peak(lambda a, k: loss_of(model(*a, **k)).backward(), args, kwargs))
+        peaks.append(measure(lambda a=args, k=kwargs: loss_of(model(*a, **k)).backward()))
         gradients.append([p.grad.clone() for p in model.parameters() if p.grad is not None])
     return peaks, gradients
 

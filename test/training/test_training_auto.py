@@ -1,0 +1,107 @@
+"""budget="auto"."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from training_kit import EXACT, Block, Stack, rows, train
+
+import ac_compile
+from ac_compile.runtime import free_memory
+
+CPU = torch.device("cpu")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="free host memory is read from /proc")
+MEMINFO = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:    1000 kB\n"}
+VERSION_2 = {
+    "proc/self/cgroup": "0::/job/task\n",
+    "sys/fs/cgroup/job/task/memory.max": "max\n",
+    "sys/fs/cgroup/job/task/memory.current": "100\n",
+    "sys/fs/cgroup/job/memory.max": "5000\n",
+    "sys/fs/cgroup/job/memory.current": "3000\n",
+    "sys/fs/cgroup/job/memory.stat": "active_file 7\ninactive_file 500\n",
+}
+VERSION_1_IN_A_CONTAINER = {
+    "proc/self/cgroup": "5:cpu,cpuacct:/\n4:memory:/docker/abc\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "7000\n",
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": "1000\n",
+}
+ULIMIT = {
+    "proc/self/limits": "Max data size    unlimited  unlimited  bytes\nMax address space   8192  9000  bytes\n",
+    "proc/self/status": "VmSize:\t  2 kB\nVmData:\t 1 kB\n",
+}
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """Stands in for the device: set `free.bytes`."""
+
+    def read(_):
+        return read.bytes
+
+    monkeypatch.setattr(free_memory, "free_bytes", read)
+    return read
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [({}, 1_024_000), (VERSION_2, 2500), (VERSION_1_IN_A_CONTAINER, 6000), (ULIMIT, 6144)],
+)
+def test_the_tightest_limit_on_the_host_counts(tmp_path, monkeypatch, files, expected):
+    for name, text in (MEMINFO | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(free_memory, "ROOT", tmp_path)
+    monkeypatch.setattr(free_memory, "_free_in_heap", lambda: 0)
+    assert free_memory.free_bytes(CPU) == expected
+
+
+def test_room_is_left_for_gradients_and_optimizer_state(free):
+    free.bytes = 100_000
+    trained, frozen = nn.Parameter(torch.zeros(2500)), nn.Parameter(torch.zeros(999), requires_grad=False)
+    assert free_memory.allowance(CPU, [trained, frozen], False) == free_memory.Allowance(90_000, 63_000)
+    assert free_memory.allowance(CPU, [trained, frozen], True).aim == 81_000
+    trained.grad = torch.zeros(2500)
+    assert free_memory.allowance(CPU, [trained, frozen], True).aim == 90_000
+
+
+def test_plans_follow_the_free_memory(free, device):
+    model, batch = ac_compile.compile(Stack().to(device), "auto", blocks=Block, **EXACT), (rows(device),)
+    peaks = []
+    for free.bytes in (4_000_000, 4_000_000, 2_500_000, 2_510_000, 10**8):
+        peaks += train(model, [batch])[0]
+        assert peaks[-1] <= 0.9 * free.bytes
+    assert peaks[0] < peaks[2] == peaks[3] < peaks[1] < peaks[4]
+    free.bytes = 100_000
+    with pytest.raises(ac_compile.BudgetError):
+        model(*batch)
+
+
+def test_a_bare_backend_takes_auto(free):
+    free.bytes = 1_500_000
+    model = torch.compile(Stack(depth=2), backend=ac_compile.backend("auto", **EXACT))
+    with ac_compile.record_plans() as plans:
+        peaks, _ = train(model, [(rows(),)])
+    assert peaks[0] <= plans[0].budget < 0.9 * free.bytes
+    assert plans[0].recomputed
+
+
+@linux_only
+def test_the_real_device_has_free_memory(device):
+    with ac_compile.record_plans() as plans:
+        ac_compile.compile(nn.Linear(16, 4).to(device), "auto", **EXACT)(rows(device))
+    assert plans[0].budget > 2**20
+
+
+@linux_only
+@pytest.mark.slow
+def test_auto_finishes_under_a_cap_that_kills_stock_compile():
+    command = [sys.executable, Path(__file__).with_name("capped_job.py")]
+    stock, auto = (
+        subprocess.run([*command, name], capture_output=True, text=True) for name in ("stock", "auto")
+    )
+    assert stock.returncode != 0 and "allocate memory" in stock.stderr
+    assert auto.returncode == 0, auto.stderr

@@ -1,0 +1,157 @@
+"""One budget across graphs, blocks and eager code."""
+
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from training_kit import EXACT, Block, Broken, Stack, check_half, rows, train
+
+import ac_compile
+from ac_compile.runtime.sharing import Cost, Surroundings, allocate, room_for, step_peak
+
+
+def test_graph_breaks_share_one_budget(device):
+    exactly = {"rtol": 0, "atol": 0}
+    peaks, budget = check_half(Broken().to(device), [(rows(device),)] * 2, tolerance=exactly)
+    assert peaks[0] < 0.6 * budget < 0.8 * budget < peaks[1]
+
+
+def test_a_block_is_traced_once_and_late_calls_keep_their_activations(device):
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    model = Stack(depth=8).to(device)
+    check_half(model, [(rows(device),)] * 2, blocks=Block)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
+    with ac_compile.record_plans() as plans:
+        model(rows(device))
+    assert plans[0].slowdown > plans[-1].slowdown
+    assert not any("forward" in vars(block) for block in model.blocks)
+
+
+def test_eager_code_between_graphs_counts_and_the_floor_succeeds(device):
+    wide = torch.compiler.disable(lambda x: x.repeat(1, 6).sin().cos()[:, : x.shape[1]].contiguous())
+    model, batch = Stack(depth=3, between=wide).to(device), (rows(device),)
+    with pytest.raises(ac_compile.BudgetError, match="eager code") as refusal:
+        ac_compile.compile(model, 1000, **EXACT)(*batch)
+    floor = refusal.value.floor
+    peaks, _ = train(ac_compile.compile(model, floor, **EXACT), [batch] * 2)
+    assert 0.6 * floor < max(peaks) <= floor
+    with pytest.raises(ac_compile.BudgetError):
+        ac_compile.compile(model, floor - 1, **EXACT)(*batch)
+
+
+def test_lengths_may_change_without_using_up_recompiles(device):
+    batches = [(rows(device, count),) for count in (600, 1000, 1024, 700, 200, 200)]
+    with torch._dynamo.config.patch(recompile_limit=2):
+        peaks, budget = check_half(Stack().to(device), batches, blocks=Block)
+    assert peaks[2] > 0.8 * budget
+
+
+def test_a_share_is_of_the_whole_step():
+    model, batches = Stack(), [(rows(),)] * 2
+    usual = train(model, batches)[0][0]
+    peaks, _ = train(ac_compile.compile(model, "50%", blocks=Block, **EXACT), batches)
+    assert 0.35 * usual < max(peaks) <= 0.55 * usual
+
+
+def test_a_step_that_leaves_its_route_says_so_and_the_next_is_safe():
+    class Looping(Stack):
+        rounds = 3
+
+        def forward(self, x):
+            for _ in range(self.rounds):
+                x = self.blocks[0](x)
+            return x.sum()
+
+    model, batch, budget = Looping(depth=1), (rows(),), 2_300_000
+    train(ac_compile.compile(model, budget, blocks=Block, **EXACT), [batch] * 2)
+    model.rounds = 8
+    with pytest.warns(UserWarning, match="other graphs"):
+        train(model, [batch])
+    assert max(train(model, [batch] * 2)[0]) <= budget
+
+
+def test_running_out_of_recompiles_is_an_error():
+    model = ac_compile.compile(Stack(depth=1), "1GiB", dynamic=False, **EXACT)
+    with torch._dynamo.config.patch(recompile_limit=1, suppress_errors=True):
+        model(rows(count=8))
+        with pytest.raises(RuntimeError, match="ran out of recompiles"):
+            model(rows(count=9))
+    assert not torch._dynamo.config.fail_on_recompile_limit_hit
+
+
+def test_a_miss_can_be_a_warning():
+    model = ac_compile.compile(nn.Linear(16, 4), 10, on_miss="warn", **EXACT)
+    with pytest.warns(UserWarning, match="cannot be met"):
+        model(rows()).sum().backward()
+    assert torch.equal(model.bias.grad, torch.full((4,), 1024.0))
+
+
+def test_the_model_stays_itself():
+    model, x = Block(), rows()
+    names, expected = list(model.state_dict()), model(x)
+    assert ac_compile.compile(model, 10, **EXACT) is model
+    assert list(model.state_dict()) == names
+    with torch.no_grad():
+        assert torch.equal(model(x), expected)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(twin(x), expected)
+
+
+def test_a_bare_backend_says_once_that_its_budget_is_per_graph():
+    def run(function):
+        compiled = torch.compile(function, backend=ac_compile.backend("1GiB", **EXACT))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            compiled(rows().requires_grad_())  # Dropped without a backward.
+            kept = compiled(rows().requires_grad_())
+            kept.backward()
+            compiled(rows().requires_grad_()).backward()
+        return [warning for warning in caught if "ac_compile.compile" in str(warning.message)]
+
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos().sum()
+
+    assert len(run(lambda x: x.sin().sum())) == 0
+    assert len(run(broken)) == 1
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "text"),
+    [
+        ({"model": torch.sin}, TypeError, "needs an nn.Module"),
+        ({"blocks": nn.Conv2d}, ValueError, "Conv2d, which is not in the model.*Block"),
+        ({"blocks": [Block()]}, ValueError, "an instance of Block"),
+        ({"blocks": "Block"}, TypeError, "'Block', which is neither"),
+        ({"blocks": []}, ValueError, "blocks is empty"),
+        ({"dinamic": True}, TypeError, "Did you mean 'dynamic'"),
+        ({"backend": "inductor"}, TypeError, "compiler="),
+        ({"mode": "fast"}, ValueError, "mode='fast'"),
+        ({"loss_only": "yes"}, TypeError, "loss_only='yes'"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(keywords, error, text):
+    with pytest.raises(error, match=text):
+        ac_compile.compile(**{"model": Stack(depth=1), "budget": "min"} | keywords)
+
+
+def test_allocation_finds_the_least_time():
+    keep, drop = Cost(peak=12, held=10, seconds=1), Cost(peak=11, held=1, seconds=2)
+    around = Surroundings(during=(0, 0, 0), between=(0, 0, 0, 0))
+    assert allocate([[keep, drop]] * 3, around, 32) == [0, 0, 0]
+    assert allocate([[keep, drop]] * 3, around, 31) == [1, 0, 0]
+    assert allocate([[keep, drop]] * 3, around, 13) == [1, 1, 1]
+    assert allocate([[keep, drop]] * 3, around, 12) is None
+    assert step_peak([drop, keep, keep], around) == 23
+    assert room_for(0, [drop, keep, keep], around, 30) == (30, 8)
+
+
+@pytest.mark.slow
+def test_inductor_holds_the_budget_across_blocks(device):
+    model, batches = Stack().to(device), [(rows(device),)] * 2
+    close = {"rtol": 1e-3, "atol": 1e-5}
+    check_half(model, batches, share=0.3, tolerance=close, blocks=Block, compiler="inductor")

@@ -1,0 +1,92 @@
+"""Outputs that nobody differentiates."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from training_kit import EXACT, ROWS, Classifier, rows, train
+
+import ac_compile
+
+LOGITS = ROWS * 256 * 4
+
+
+def labelled(device="cpu"):
+    return rows(device), torch.randint(256, (ROWS,), device=device)
+
+
+def loss(result):
+    return result["loss"]
+
+
+def test_unused_logits_cost_no_tangent_from_the_first_step(device):
+    model, batches = Classifier().to(device), [labelled(device)] * 2
+    stock = torch.compile(copy.deepcopy(model), backend=ac_compile.backend(**EXACT))
+    usual, expected = train(stock, batches, loss)
+    peaks, found = train(ac_compile.compile(model, **EXACT), batches, loss)
+    assert max(peaks) <= usual[1] - 0.9 * LOGITS
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda result: result["logits"].square().mean(),
+        lambda result: result["loss"] + result["logits"].mean(),
+    ],
+    ids=["alone", "with the loss"],
+)
+def test_logits_can_be_differentiated_after_all(device, loss_of):
+    """With dropout, so the second run of the graph has to draw the same mask and leave the generator be."""
+    model, batch = Classifier().to(device), labelled(device)
+    stock = torch.compile(copy.deepcopy(model), backend="aot_eager")
+    _, expected = train(stock, [batch], loss_of)
+    next_draw = torch.rand(4, device=device)
+    ac_compile.compile(model, "1GiB", **EXACT)
+    for _ in range(2):
+        torch.testing.assert_close(train(model, [batch], loss_of)[1], expected)
+        assert torch.equal(torch.rand(4, device=device), next_draw)
+
+
+def test_spared_logits_behave_as_saved_tensors_do():
+    model = ac_compile.compile(Classifier(), **EXACT)
+    x, labels = labelled()
+    result, changed, watched = model(x, labels), model(rows(), labels), weakref.ref(x)
+    del x
+    result["loss"].backward()
+    gc.collect()
+    assert watched() is None
+    with pytest.raises(RuntimeError, match="second time"):
+        result["logits"].sum().backward()
+    with torch.no_grad():
+        model.head.weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        changed["logits"].sum().backward()
+
+
+def test_a_graph_that_changes_buffers_runs_once():
+    model, batch = Classifier(dropout=0.0), labelled()
+    model.block = nn.BatchNorm1d(16)
+    twin = copy.deepcopy(model)
+    found, expected = (
+        train(each, [batch], lambda result: result["logits"].square().mean())[1]
+        for each in (ac_compile.compile(model, **EXACT), twin)
+    )
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_returned_logits_are_named_and_loss_only_goes_below_them():
+    model, batches = Classifier(dropout=0.0), [labelled()]
+    _, expected = train(model, batches, loss)
+    with pytest.raises(ac_compile.BudgetError, match=r"returned .*\[1024, 256\].*loss_only=True"):
+        ac_compile.compile(model, LOGITS, **EXACT)(*batches[0])
+    ac_compile.compile(model, LOGITS, loss_only=True, compiler="aot_eager")
+    peaks, found = train(model, batches, loss)
+    assert peaks[0] <= LOGITS
+    torch.testing.assert_close(found, expected)
+    with torch.no_grad():
+        assert list(model(*batches[0])) == ["loss", "logits"]

@@ -1,0 +1,103 @@
+"""Transformers models as they are loaded, with Trainer and LoRA."""
+
+import copy
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_transformers import FAMILIES, VOCABULARY, gpt2, hf, llama, text
+from training_kit import EXACT, check_half, train
+
+import ac_compile
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def loss(result):
+    return result.loss
+
+
+@pytest.mark.parametrize("family", ["t5", "whisper", "vit"])
+def test_a_first_step_takes_half_the_memory(family):
+    model, batch = FAMILIES[family]()
+    check_half(model.train(), [batch(8, 64)], loss)
+
+
+def test_gradient_checkpointing_hides_no_layer_and_is_left_as_it_was(device):
+    model, _ = llama(layers=1)
+    model.to(device).train().gradient_checkpointing_enable()
+    hooks, batches = dict(model.get_input_embeddings()._forward_hooks), [text(4, 32, device)]
+    _, expected = train(copy.deepcopy(model), batches, loss)
+    with ac_compile.record_plans() as plans:
+        _, found = train(ac_compile.compile(model, "1GiB", fullgraph=True, **EXACT), batches, loss)
+    torch.testing.assert_close(found, expected)
+    assert any("mlp" in tensor.module for tensor in (*plans[0].saved, *plans[0].recomputed))
+    assert hooks and model.get_input_embeddings()._forward_hooks == hooks
+
+
+def losses_with_trainer(model, folder):
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(49, 65, (64,), generator=generator).tolist()
+    dataset = [{"input_ids": torch.randint(3, VOCABULARY, (n,), generator=generator)} for n in lengths]
+
+    def pad(examples):
+        ids = torch.nn.utils.rnn.pad_sequence([each["input_ids"] for each in examples], batch_first=True)
+        return {
+            "input_ids": ids,
+            "attention_mask": (ids != 0).long(),
+            "labels": ids.masked_fill(ids == 0, -100),
+        }
+
+    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "bf16": True}
+    arguments = hf.TrainingArguments(
+        folder, max_steps=30, logging_steps=1, learning_rate=1e-2, use_cpu=True, report_to="none", **settings
+    )
+    trainer = hf.Trainer(model, arguments, pad, dataset)
+    trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry], trainer, dataset
+
+
+def test_trainer_with_lora_gives_an_unbudgeted_runs_losses(tmp_path):
+    """In bf16, with dropout, accumulation and padded batches of changing length."""
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+    model = peft.get_peft_model(gpt2(layers=1)[0], config)
+    plain = copy.deepcopy(model)
+    expected, *_ = losses_with_trainer(plain, tmp_path)
+    with ac_compile.record_plans() as plans:
+        found, trainer, dataset = losses_with_trainer(ac_compile.compile(model, "70%", **EXACT), tmp_path)
+    assert found == expected and len(found) == 30
+    assert plans[-1].recomputed
+
+    assert trainer.evaluate(dataset[:4])["eval_loss"] < found[0]
+    prompt = {"input_ids": dataset[0]["input_ids"][None, :4], "max_new_tokens": 3, "pad_token_id": 0}
+    assert torch.equal(model.eval().generate(**prompt), plain.eval().generate(**prompt))
+    model.save_pretrained(tmp_path)
+    assert peft.load_peft_weights(str(tmp_path)).keys() == peft.get_peft_model_state_dict(plain).keys()
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    return lambda name, *options: importlib.import_module(name).main(["--compiler", "aot_eager", *options])
+
+
+def test_the_plain_loop_example_learns(example):
+    losses = example("plain_loop", "--steps", "2", "--budget", "100%")
+    assert losses[1] < losses[0]
+
+
+def test_the_trainer_example_runs(example, tmp_path):
+    pytest.importorskip("peft")
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0, "a": 3, "b": 4}, unk_token="end"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(tmp_path)
+    gpt2(layers=1)[0].save_pretrained(tmp_path)
+    (tmp_path / "text").write_text("a b a b\n\n" * 4)
+    with ac_compile.record_plans() as plans:
+        losses = example(
+            "trainer_lora", "--model", str(tmp_path), "--text", str(tmp_path / "text"), "--steps", "1"
+        )
+    assert len(losses) == 1 and plans

@@ -1,0 +1,156 @@
+"""Run by torchrun on two ranks. Each scenario named in the arguments checks itself, and prints its figures."""
+
+import copy
+import datetime
+import importlib
+import json
+import sys
+import time  # TMP
+from itertools import accumulate
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from training_kit import EXACT, Block, Stack, rows, train
+
+import ac_compile
+from ac_compile._torch.allocator import allocations
+from ac_compile._torch.eager_tensors import plain_parts
+from ac_compile.runtime import free_memory
+
+
+def whole(gradients):
+    return [gradient.full_tensor() if isinstance(gradient, DTensor) else gradient for gradient in gradients]
+
+
+def measured(model, batches, loss_of=lambda result: result):
+    """Releases on gloo's threads go unseen. They show as bytes left over besides the gradients."""
+
+    def measure(step):
+        heights = list(accumulate(allocations(step)["cpu"]))
+        gradients = (part for p in model.parameters() for part in plain_parts(p.grad))
+        return max(heights) - max(heights[-1] - sum(part.nbytes for part in gradients), 0)
+
+    return train(model, batches, loss_of, measure)
+
+
+def check(model, spread, counts, share=0.5, **options):
+    """`counts` has each step's rows on each rank. `spread(model, prepare)` parallelizes and compiles."""
+    steps = [[rows(count=count) for count in step] for step in counts]
+    own = [(step[dist.get_rank() % len(step)],) for step in steps]
+    by_rank = [train(copy.deepcopy(model), [(x,) for x in inputs])[1] for inputs in zip(*steps, strict=True)]
+    expected = [
+        [sum(each) / len(each) for each in zip(*step, strict=True)] for step in zip(*by_rank, strict=True)
+    ]
+    usual = max(measured(spread(copy.deepcopy(model), lambda module: module), own)[0])
+    budget = int(share * usual)
+    peaks, found = measured(
+        spread(model, lambda module: ac_compile.compile(module, budget, **EXACT | options)), own
+    )
+    assert max(peaks) <= budget, (peaks, budget)
+    torch.testing.assert_close(list(map(whole, found)), expected, atol=1e-5, rtol=1e-4)
+    return {"usual": usual, "budget": budget, "peaks": peaks}
+
+
+def sharded(model, prepare):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return prepare(model)
+
+
+def ddp():
+    """Two buckets. The first is reduced while the first block's gradients are still to come."""
+    early = []
+
+    def spread(model, prepare):
+        def reduce(state, bucket):
+            early.append(model.blocks[0].up.weight.grad is None)
+            return allreduce_hook(state, bucket)
+
+        early.clear()
+        wrapped = DistributedDataParallel(prepare(model), bucket_cap_mb=0.016)
+        wrapped.register_comm_hook(None, reduce)
+        return wrapped
+
+    # Dynamo refuses a bucket smaller than DDP's first.
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 16_000), ac_compile.record_plans() as plans:
+        figures = check(Stack(depth=4), spread, [(1024, 768)] * 3)
+    assert any(early) and len(plans) > 2
+    return figures
+
+
+def fsdp():
+    """The ranks meet new lengths at different steps."""
+    return check(Stack(), sharded, [(1024, 900), (1024, 1024), (1024, 1024)])
+
+
+def fsdp_with_large_weights():
+    """Gathered weights and whole gradients are most of this peak, and the floor has to cover them."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(4)))
+    model.__dict__["blocks"] = list(model)
+    sharded(model, lambda module: module)
+    batches = [(torch.randn(8, 256),)] * 3
+    with pytest.raises(ac_compile.BudgetError) as refusal:
+        ac_compile.compile(model, 1000, blocks=list(model), **EXACT)(*batches[0])
+    floor = refusal.value.floor
+    peaks, _ = measured(ac_compile.compile(model, floor, blocks=list(model), **EXACT), batches, torch.sum)
+    assert floor / 3 < max(peaks) <= floor, (peaks, floor)
+    return {"budget": floor, "peaks": peaks}
+
+
+def tensor_parallel():
+    def spread(model, prepare):
+        mesh = init_device_mesh("cpu", (2,))
+        for block in model.blocks:
+            parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        return prepare(model)
+
+    # The ranks get different budgets, and so different plans.
+    return check(Stack(depth=4), spread, [(1024,)] * 2, share=0.5 - 0.05 * dist.get_rank(), blocks=Block)
+
+
+def one_rank_is_short():
+    """Rank 1's memory runs out after a good step. Both ranks raise, and both can go on."""
+    model = DistributedDataParallel(ac_compile.compile(Stack(depth=1), "auto", **EXACT))
+    for free in (10**9, 10**4 if dist.get_rank() else 10**9):
+        with mock.patch.object(free_memory, "free_bytes", return_value=free):
+            try:
+                model(rows()).backward()
+                floor = None
+            except ac_compile.BudgetError as error:
+                floor = error.floor
+    floors = [None, None]
+    dist.all_gather_object(floors, floor)
+    assert floors[0] == floors[1] > 10**4
+    return {}
+
+
+def example():
+    with mock.patch.object(sys, "path", [str(Path(__file__).parents[2] / "examples"), *sys.path]):
+        main = importlib.import_module("fsdp2").main
+    losses = main(["--compiler", "aot_eager", "--steps", "2", "--budget", "100%"])
+    assert losses[1] < losses[0]
+    return {}
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=3))
+    for name in sys.argv[1:]:
+        start = time.process_time()  # TMP
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        figures = globals()[name]()
+        if dist.get_rank() == 0:
+            print("passed", name, json.dumps(figures), time.process_time() - start, flush=True)
+    dist.destroy_process_group()
