@@ -54,7 +54,7 @@ def _unrounded(term: sympy.Expr) -> sympy.Expr:
 
 
 def guardable_sizes(graph: fx.Graph) -> Sizes:
-    """The highest lower bounds that guards may set: this call's sizes, or the least that the user declared."""
+    """The highest lower bounds that guards may set: this call's sizes, or the least that was declared."""
     dims = dimensions(graph)
     least = {dim.symbol: dim.lowest if dim.declared or dim.hint is None else dim.hint for dim in dims}
     return Sizes({symbol: (size, size) for symbol, size in least.items()}, dims)

@@ -129,7 +129,7 @@ class Chooser:
         return (1 - WORTH_IT) * schedule.seconds <= self.planner.fastest.seconds
 
     def _other_than_finer(self, version: _Version, waiting: list[int]) -> list[int]:
-        """The candidates that tile the whole step further. If there are none, the mildest still spares a loss."""
+        """Those that tile the whole step further. Failing that, the mildest may still spare a loss."""
         step_tiles = version.candidate.step_tiles if version.candidate else 1
         further = [index for index in waiting if self._candidates[index].step_tiles > step_tiles]
         return further or ([] if version.candidate else waiting[:1])

@@ -104,7 +104,7 @@ class Builder:
         size = plain(size)
         if isinstance(size, int):
             return size
-        if size not in self._sizes:
+        if size not in self._sizes or glue.is_erased(self._sizes[size]):
             self._sizes[size] = self._compute(size)
         return self._sizes[size]
 

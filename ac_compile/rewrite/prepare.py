@@ -32,7 +32,7 @@ def _is_only_returned(node: fx.Node) -> bool:
 
 
 def copy_in_passes(graph: fx.Graph, num_fwd_outputs: int) -> fx.Graph:
-    """A copy that runs the inputs, the forward, the backward and the writes, with every node's pass tagged."""
+    """A copy in the order inputs, forward, backward, writes, with every node's pass tagged."""
     forward = _forward_nodes(graph, num_fwd_outputs)
 
     def stage(node: fx.Node) -> int:

@@ -26,6 +26,8 @@ _LEAST_COVERED = 3 / 4
 _ENOUGH_TILES = 16
 """When dimensions are compared, rows beyond this many are no advantage."""
 _TRIES_FOR_STEP = 6
+_NEAR = 32
+"""How many nodes after a seed are searched for its other shapes."""
 
 
 @dataclass
@@ -58,7 +60,7 @@ def find_blocks(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[Site]:
             continue
         is_wide = _at_least(scale, _WIDE * scale.elements(seed))
         options = []
-        for value, axis in _axes(seed):
+        for value, axis in _axes(_reshapes_near(seed, scale)):
             region = grown_from(value, axis, down=is_wide, up=is_wide, taken=taken)
             tried.update(op for op in region.splits if any(is_wide(v) for _, v in nodes.results(op)))
             region.drop_whole(is_wide)
@@ -97,7 +99,7 @@ def _leading_axes(seeds: list[fx.Node], scale: Scale) -> list[tuple[fx.Node, Axi
     """One for each length of a seed's first or second dimension. The batch is usually the shortest."""
     found: dict[Size, tuple[fx.Node, Axis]] = {}
     for seed in seeds:
-        for value, axis in _axes(seed):
+        for value, axis in _axes([seed]):
             if axis.dim < 2:
                 found.setdefault(axis.rows, (value, axis))
     by_length = sorted(
@@ -124,11 +126,19 @@ def _seeds(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[fx.Node]:
     return sorted((node for node in large if can_tile(nodes.producer(node))), key=lambda n: -scale.bytes(n))
 
 
-def _axes(seed: fx.Node) -> Iterator[tuple[fx.Node, Axis]]:
-    """Each dimension of the seed and of its reshapes: [batch * tokens] may only split as one of the two."""
-    reshapes = [user for user in seed.users if nodes.name_of(user) and is_reshape(user)]
+def _reshapes_near(seed: fx.Node, scale: Scale) -> list[fx.Node]:
+    """The seed in its other shapes: [batch * tokens] may only split along one of the two."""
+    near = [seed]
+    for node in near:
+        if len(near) < _NEAR:
+            near += [u for u in node.users if scale.elements(u) == scale.elements(seed) and u not in near]
+    return [seed, *(node for node in near if nodes.name_of(node) and is_reshape(node))]
+
+
+def _axes(values: list[fx.Node]) -> Iterator[tuple[fx.Node, Axis]]:
+    """Each dimension of these tensors, but only once if a reshape keeps it."""
     seen = set()
-    for value in (seed, *reshapes):
+    for value in values:
         ahead: Size = 1
         for dim, size in enumerate(value_of(value).shape):
             rows = plain(glue.expression(size))

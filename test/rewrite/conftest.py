@@ -1,0 +1,9 @@
+import pytest
+
+from ac_compile.rewrite import offers
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Makes tensors of a few KiB worth tiling."""
+    monkeypatch.setattr(offers, "LEAST_BYTES", 2**13)
