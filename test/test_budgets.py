@@ -206,7 +206,9 @@ def test_a_plan_that_inductor_overshoots_is_made_again(monkeypatch):
     from ac_compile.lift.memory import Ruler
 
     honest = Ruler.tensor
-    monkeypatch.setattr(Ruler, "tensor", lambda self, tensor: honest(self, tensor) * 2 // 3)
+    monkeypatch.setattr(
+        Ruler, "tensor", lambda self, tensor: (size := honest(self, tensor)) - size // 3000 * 1000
+    )
     monkeypatch.setattr(caching, "_source_hash", lambda: "sizes a third too small")
     plan, peak = plan_and_peak(
         Blocks(depth=6), ac_compile.backend("1400KB", tiling=False), torch.randn(1024, 16)

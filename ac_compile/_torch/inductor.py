@@ -167,17 +167,19 @@ def _can_run_early(scheduler: Any, early: Any, late: Any) -> bool:
         maker = scheduler.name_to_fused_node[scheduler.name_to_buf[dependency.name].defining_op_name()]
         if maker.min_order > early.min_order and maker is not late:
             return False
-    own, both = late.get_operation_names(), early.get_operation_names() | late.get_operation_names()
+    both = early.get_operation_names() | late.get_operation_names()
 
-    def bytes_in(buffers: list[Any], readers: Any, inside: bool) -> int:
-        chosen = (b for b in buffers if all(use.node.get_name() in readers for use in b.users) == inside)
-        return sum(_size_hint(buffer.node) for buffer in chosen)
+    def is_inside(buffer: Any, names: Any) -> bool:
+        return all(use.node.get_name() in names for use in buffer.users)
 
     names = {dependency.name for dependency in late.read_writes.reads}
     read = [scheduler.name_to_buf[name] for name in names if name in scheduler.name_to_buf]
-    spared = bytes_in([b for b in read if b.defining_op_name() not in own], both, inside=True)
+    vanishing = [
+        b for b in read if b.defining_op_name() in early.get_operation_names() and is_inside(b, both)
+    ]
+    results = [b for b in late.get_outputs() if not is_inside(b, late.get_operation_names())]
     allowance = NEGLIGIBLE * max((_size_hint(buffer.node) for buffer in read), default=0)
-    return bytes_in(late.get_outputs(), own, inside=False) <= spared + allowance
+    return sum(_size_hint(b.node) for b in results) <= sum(_size_hint(b.node) for b in vanishing) + allowance
 
 
 def _size_hint(buffer: Any) -> int:

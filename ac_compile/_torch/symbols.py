@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._guards import TracingContext
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.numbers import int_oo
@@ -94,6 +95,14 @@ def _dimension(symbol: sympy.Symbol, shape_env: Any) -> Dimension:
 
 def _hints(shape_env: Any) -> Mapping[sympy.Symbol, Any]:
     return shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+
+
+def declared_ranges() -> str:
+    """The ranges that the user marked in the frame being compiled. torch's cache keys leave them out."""
+    context = TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    declared = sorted(_declared_symbols(shape_env), key=str) if shape_env else []
+    return str([(symbol, shape_env.var_to_range[symbol]) for symbol in declared])
 
 
 def _declared_symbols(shape_env: Any) -> set[sympy.Symbol]:

@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from .._torch import aot
+from .._torch.symbols import declared_ranges
 from ..compilers.scratch import kernel_settings
 from ..plan import Plan
 from ..runtime.recording import record
@@ -69,8 +70,8 @@ def _restore(plan: Plan, planned_peak: int, held: int, is_lowest: bool) -> Outco
 
 
 def environment_key() -> str:
-    """Changes with our code, and with the settings that kernels' scratch space depends on."""
-    return f"{_source_hash()} {kernel_settings()}"
+    """Changes with our code, the settings that kernels' scratch space depends on, and marked sizes."""
+    return f"{_source_hash()} {kernel_settings()} {declared_ranges()}"
 
 
 @cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from ..compilers.fusion import is_fusible
 from ..lift.tags import Wish
 from ..plan import TensorInfo, folded
 from ..planner import Kind
@@ -96,16 +97,20 @@ class _Fates:
             return "its op may run only once"
         if self.runs[index] > 1:
             return "kept for a while, then made again"
-        if not op.fusible:
+        if not self._is_fused(index):
             return "costly to repeat"
         return "cheaper to keep" if self.has_budget else "no budget asks for a repeat"
 
     def _why_repeated(self, index: int) -> str:
         if self._wish(index) is Wish.MUST_RECOMPUTE:
             return "tagged to be recomputed"
-        if self.problem.ops[index].fusible:
+        if self._is_fused(index):
             return "cheap to repeat"
         return "to meet the budget" if self.has_budget else "a repeated op reads it"
+
+    def _is_fused(self, index: int) -> bool:
+        node = self.lifted.op_nodes[index]
+        return node is not None and is_fusible(node.target)
 
     def _wish(self, index: int) -> Wish:
         node = self.lifted.op_nodes[index]

@@ -15,7 +15,7 @@ from ..compilers.calls import Call, Layout
 from ..compilers.devices import Profile, profile_of
 from ..compilers.fusion import is_elementwise, is_fusible
 from ..planner import Buffer, Kind, Op, Problem
-from .costs import bytes_read, compute_seconds
+from .costs import bytes_read, compute_seconds, loop_length
 from .derived import folded_nodes, free_nodes
 from .facts import Facts
 from .kinds import Nature, base_of, draw_device
@@ -174,7 +174,7 @@ class _Builder:
             overwrites=self._overwritable(node, inputs) if fusible else (),
             once=not repeats,
             required=facts.is_ordered(node) or not repeats,
-            fusible=fusible,
+            loop=loop_length(call) if fusible else 0,
             cheap=facts.wish(node) is Wish.MUST_RECOMPUTE or self._is_cheap(members, results),
             name=node.name,
         )
@@ -205,7 +205,9 @@ class _Builder:
             savable = not exposed and not wished
         kind = Kind.OUTPUT if result in self.returned else Kind.TEMPORARY
         traffic = size / self.ruler.profile.bandwidth * self.ruler.fused
-        self.buffer_of[result] = self._add_buffer(Buffer(size, kind, savable, traffic, result.name), result)
+        foldable = self.ruler.fused and is_elementwise(result.target)
+        buffer = Buffer(size, kind, savable, traffic, foldable, result.name)
+        self.buffer_of[result] = self._add_buffer(buffer, result)
         return self.buffer_of[result]
 
     def _inputs(self, sources: Iterable[fx.Node], reader: fx.Node | None) -> _Inputs:

@@ -45,8 +45,13 @@ def compute_seconds(call: Call, profile: Profile, draws: bool) -> float:
         return seconds + flops / (speed * share)
     if call.name in ("inductor_random", "inductor_randint"):
         return made * profile.fused_draw
-    elements = max([made, *(layout.numel for layout in call.inputs if not _is_table(call))])
-    return seconds + elements * weight_of(call.name) * profile.element
+    return seconds + loop_length(call) * weight_of(call.name) * profile.element
+
+
+def loop_length(call: Call) -> int:
+    """The elements that an op visits: those of its result, or for a reduction, of its input."""
+    visited = call.results if _is_table(call) else (*call.results, *call.inputs)
+    return max([1, *(layout.numel for layout in visited)])
 
 
 def bytes_read(call: Call, tensor: torch.Tensor, sizes: Sizes) -> int:

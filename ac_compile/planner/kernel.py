@@ -65,9 +65,15 @@ def _pack(problem: Problem) -> bytes:
     """The layout that native/problem.h reads."""
     flat = [len(problem.ops), len(problem.buffers), problem.boundary]
     for buffer in problem.buffers:
-        flat += buffer.size, int(buffer.traffic * TICKS_PER_SECOND), buffer.kind, buffer.savable
+        flat += (
+            buffer.size,
+            int(buffer.traffic * TICKS_PER_SECOND),
+            buffer.kind,
+            buffer.savable,
+            buffer.foldable,
+        )
     for op, twin in zip(problem.ops, _twins(problem), strict=True):
-        flat += round(op.seconds * TICKS_PER_SECOND), op.scratch, op.once, op.required, op.fusible, twin
+        flat += round(op.seconds * TICKS_PER_SECOND), op.scratch, op.once, op.required, op.loop, twin
         for ids in (op.reads, op.writes, op.after, op.overwrites):
             flat += len(ids), *ids
     return _bytes(flat)

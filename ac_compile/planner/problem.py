@@ -29,6 +29,8 @@ class Buffer:
     """False if the backward may not read the forward's result."""
     traffic: float = 0.0
     """Seconds to read or write it once, which fusing two of its ops saves."""
+    foldable: bool = False
+    """Needs no memory if all its readers share the kernel that makes it."""
     name: str = ""
 
 
@@ -45,8 +47,8 @@ class Op:
     once: bool = False
     required: bool = False
     """Runs even if nothing reads its results."""
-    fusible: bool = False
-    """Shares a kernel with the fusible ops next to it."""
+    loop: int = 0
+    """If not 0, the length of its loop: it shares a kernel with neighbours of the same length."""
     cheap: bool = False
     """Worth repeating even when no budget asks for it."""
     name: str = ""
@@ -72,6 +74,10 @@ class Problem:
             for buffer in op.writes:
                 producers[buffer] = index
         return producers
+
+    @cached_property
+    def fuses(self) -> bool:
+        return any(op.loop for op in self.ops)
 
     def size_of(self, buffers: Sequence[int]) -> int:
         return sum(self.buffers[buffer].size for buffer in buffers)

@@ -40,7 +40,7 @@ class Planner:
 
     @cached_property
     def fastest(self) -> Schedule:
-        if not any(op.fusible for op in self.problem.ops):
+        if not self.problem.fuses:
             return self.plain
         # A fused repeat can take less time than writing its result and reading it back.
         start = min(self.plain, self.classic, key=lambda schedule: schedule.seconds)
@@ -48,7 +48,7 @@ class Planner:
 
     @cached_property
     def bound(self) -> int:
-        """No schedule has a lower peak: every op needs its own inputs and outputs at once."""
+        """No schedule has a lower peak: an op that is not fused needs its own inputs and outputs at once."""
         problem = self.problem
         certain = {Kind.TEMPORARY, Kind.OUTPUT}
         return max(
@@ -56,6 +56,7 @@ class Planner:
             + problem.size_of([b for b in (*op.reads, *op.writes) if problem.buffers[b].kind in certain])
             - (problem.size_of(op.writes) if op.overwrites else 0)
             for op in map(problem.ops.__getitem__, self.plain.order)
+            if not op.loop
         )
 
     @cached_property

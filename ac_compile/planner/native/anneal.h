@@ -40,6 +40,7 @@ class Annealer {
       if (goal.descend && best_peak <= goal.budget) break;
     }
     drop_spare_repeats();
+    gather_reductions();
     return best;
   }
 
@@ -167,17 +168,45 @@ class Annealer {
     if (excess == 0) retarget();
   }
 
+  void accept_if_no_worse() {
+    bool no_slower = state->review() && state->reviewed_time <= state->time;
+    if (no_slower) state->measure();
+    no_slower && state->memory.peak() <= std::max(best_peak, goal.budget) ? state->accept() : state->reject();
+  }
+
   void drop_spare_repeats() {
     state = std::make_unique<State>(problem, best);
-    i64 limit = std::max(best_peak, goal.budget);
-    for (int run = state->runs.end; run > 0; run--) {
-      const Runs& runs = state->runs;
-      if (!runs[run].alive || runs.of_op[runs[run].op][0] == run) continue;
-      state->runs.erase(run);
-      bool faster = state->review() && state->reviewed_time <= state->time;
-      if (faster) state->measure();
-      faster && state->memory.peak() <= limit ? state->accept() : state->reject();
+    Runs& runs = state->runs;
+    for (int run = runs.end; run > 0; run--)
+      if (runs[run].alive && runs.of_op[runs[run].op][0] != run) {
+        runs.erase(run);
+        accept_if_no_worse();
+      }
+    best = runs.order();
+  }
+
+  // Ops such as weight gradients drift wherever memory allows. Back beside their inputs, they find
+  // those in the cache.
+  void gather_reductions() {
+    state = std::make_unique<State>(problem, best);
+    Runs& runs = state->runs;
+    for (int run = 1; run < int(best.size()); run++) {
+      int op = best[run], ready = 0;
+      i64 bytes_read = 0;
+      if (!runs[run].alive || runs[run].op != op || problem.is_marker(op)) continue;
+      for (int buffer : problem.ops[op].reads) {
+        int source = runs.last_before(problem.buffers[buffer].producer, runs.label(run));
+        if (runs.label(source) > runs.label(ready)) ready = source;
+        bytes_read += problem.buffers[buffer].size;
+      }
+      if (runs.in_backward(run) != runs.in_backward(ready) || !state->is_reduction(op, bytes_read)) continue;
+      // Not into the middle of a kernel.
+      while (runs[ready].next != run && problem.ops[runs[runs[ready].next].op].loop) ready = runs[ready].next;
+      int anchor = runs[ready].next;
+      if (anchor == run || bytes_read == 0) continue;
+      runs.erase(run);
+      runs.insert(op, anchor) == NONE ? state->reject() : accept_if_no_worse();
     }
-    best = state->runs.order();
+    best = runs.order();
   }
 };

@@ -12,14 +12,14 @@ enum Kind { TEMPORARY, OUTPUT, SNAPSHOT, REPLAY_STATE };
 struct Buffer {
   i64 size, traffic;
   Kind kind;
-  bool savable;
+  bool savable, foldable;
   int producer;
   Ids readers;
 };
 
 struct Op {
-  i64 time, scratch;
-  bool once, required, fusible;
+  i64 time, scratch, loop;
+  bool once, required;
   int twin;  // The same op in another layer, or -1.
   Ids reads, writes, after, overwrites, before;
 };
@@ -44,6 +44,7 @@ struct Problem {
       buffer.traffic = *next++;
       buffer.kind = Kind(*next++);
       buffer.savable = *next++;
+      buffer.foldable = *next++;
     }
     for (int id = 0; id < int(ops.size()); id++) {
       Op& op = ops[id];
@@ -51,13 +52,13 @@ struct Problem {
       op.scratch = *next++;
       op.once = *next++;
       op.required = *next++;
-      op.fusible = *next++;
+      op.loop = *next++;
       op.twin = int(*next++);
       op.reads = list();
       op.writes = list();
       op.after = list();
       op.overwrites = list();
-      fuses |= op.fusible;
+      fuses |= op.loop > 0;
       for (int buffer : op.reads) buffers[buffer].readers.push_back(id);
       for (int buffer : op.writes) buffers[buffer].producer = id;
       for (int earlier : op.after) ops[earlier].before.push_back(id);

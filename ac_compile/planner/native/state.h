@@ -61,6 +61,12 @@ class State {
     return found;
   }
 
+  bool is_reduction(int op, i64 bytes_read) const {
+    i64 written = 0;
+    for (int buffer : problem.ops[op].writes) written += problem.buffers[buffer].size;
+    return written * 8 <= bytes_read;
+  }
+
   bool review() {
     erase_unread_runs();
     reviewed_time = time;
@@ -116,7 +122,7 @@ class State {
     for (int step = 0; step < KERNEL_REACH; step++) {
       run = runs[run].prev;
       const Op& op = problem.ops[runs[run].op];
-      if (!op.fusible) return;
+      if (!op.loop) return;
       for (int buffer : op.reads)
         if (problem.buffers[buffer].traffic) touch(buffer);
       for (int buffer : op.writes)
@@ -187,10 +193,15 @@ class State {
     return true;
   }
 
-  bool share_kernel(int run, int later) const {
-    for (int step = 0; step <= KERNEL_REACH && problem.ops[runs[run].op].fusible; step++, run = runs[run].next)
-      if (run == later) return true;
-    return false;
+  // The last run of the kernel that `run` is in. Much shorter loops between them do not split it.
+  int kernel_end(int run) const {
+    i64 loop = problem.ops[runs[run].op].loop;
+    for (int step = 0, next = runs[run].next; loop && step < KERNEL_REACH; step++, next = runs[next].next) {
+      i64 other = problem.ops[runs[next].op].loop;
+      if (other == loop) run = next;
+      else if (other == 0 || other * 8 > loop) break;
+    }
+    return run;
   }
 
   // Works out the lives of one buffer. False if a read has no result that it may take.
@@ -212,19 +223,30 @@ class State {
     for (size_t i = 0; i < births.size(); i++) {
       int birth = births[i], death = birth;
       i64 rewritten = runs.label(i + 1 < births.size() ? births[i + 1] : runs.end);
-      bool returned = false, stored = false;
+      bool returned = false, stored = false, shared = false;
+      int kernel = info.traffic ? kernel_end(birth) : birth;
       for (; reader != readers.end() && runs.label(*reader) <= rewritten; death = *reader++) {
         returned |= info.kind == OUTPUT && *reader == runs.boundary;
-        if (info.traffic && share_kernel(death, *reader)) out.fused_time += info.traffic;
-        else stored = true;
+        if (runs.label(*reader) <= runs.label(kernel)) {
+          out.fused_time += info.traffic;
+          shared |= death != birth && !is_reduction(runs[death].op, info.size);
+        } else {
+          stored = true, shared = false;
+          kernel = info.traffic ? kernel_end(*reader) : *reader;
+        }
       }
-      if (death != birth && !stored) out.fused_time += info.traffic;
       bool saved = !runs.in_backward(birth) && runs.in_backward(death);
       if (saved && !info.savable) return false;
       if (info.kind == SNAPSHOT && !saved) continue;
+      if (info.foldable && death != birth && !stored) {  // It never leaves the registers.
+        out.fused_time += info.traffic;
+        continue;
+      }
+      // An input cannot be overwritten while another result of the same loop still needs it.
       const Ids& targets = problem.ops[runs[death].op].overwrites;
-      bool overwritten = !returned && std::count(targets.begin(), targets.end(), buffer);
-      out.lives.push_back({birth, returned ? runs.end : death, overwritten});
+      bool overwritten = !returned && !shared && std::count(targets.begin(), targets.end(), buffer);
+      // A kernel holds its inputs until it has written all its results.
+      out.lives.push_back({birth, returned ? runs.end : overwritten ? death : kernel, overwritten});
     }
     return true;
   }
