@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import sys
-import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -28,11 +27,13 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from . import inductor
 from .aot import Partition, PartitionerBase
+from .dynamo import with_own_cache
 from .ops import leaves
 
 # To choose a padding, Inductor times the matrix product on real tensors of the full size.
 _SETTINGS = {"shape_padding": False}
 _DROPOUT_POSITION = 4
+_ROUTE = "_compiled_call_impl"
 _NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 
@@ -78,8 +79,7 @@ def trace(
         on_forward(module, inputs)
         return inductor.compile_with(module, inputs, _Partitioner(partition), _no_backward, _SETTINGS)
 
-    # Dynamo keeps its counts and guesses on the code object, so each trace gets its own.
-    call = types.FunctionType(_call.__code__.replace(), globals())
+    call = with_own_cache(_call, "ac_compile_explain")
     try:
         with _tracing_afresh():
             torch.compile(call, backend=backend, fullgraph=True, dynamic=False)(model, args, kwargs)
@@ -150,6 +150,17 @@ class _Partitioner(PartitionerBase):
 
     def uuid(self) -> None:
         return None
+
+
+@contextmanager
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    """Modules that were compiled in place are called as they were written, for a while."""
+    routes = {m: vars(m).pop(_ROUTE) for m in model.modules() if _ROUTE in vars(m)}
+    try:
+        yield
+    finally:
+        for module, route in routes.items():
+            vars(module)[_ROUTE] = route
 
 
 def input_position(node: fx.Node) -> int | None:

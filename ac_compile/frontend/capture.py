@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from .._torch import capture as tracing
 from ..lift.memory import main_device
 from .budget import Budget
 from .hardware import Hardware
+from .huggingface import layers_in_sight
 from .partitioner import carry_out
 from .planning import Request, decide
 
@@ -23,7 +24,7 @@ Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Step:
+class Example:
     """`model(*args, **kwargs)`, and the backward of what it returns."""
 
     model: Callable[..., Any]
@@ -31,7 +32,7 @@ class Step:
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, model: object, args: object, kwargs: object = None) -> Step:
+    def of(cls, model: object, args: object, kwargs: object = None) -> Example:
         if not callable(model):
             raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module, or a function.")
         if isinstance(args, Mapping) and kwargs is None:
@@ -58,7 +59,7 @@ class Step:
     def name(self) -> str:
         return getattr(self.model, "__qualname__", type(self.model).__name__)
 
-    def cast(self, dtype: torch.dtype) -> Step:
+    def cast(self, dtype: torch.dtype) -> Example:
         """With its floating-point inputs in `dtype`. The model is converted in place."""
         if self.module is None:
             raise ValueError(
@@ -68,7 +69,7 @@ class Step:
         inputs = ops.map_tensors(
             lambda t: t.to(dtype) if t.is_floating_point() else t, (self.args, self.kwargs)
         )
-        return Step(self.model, *inputs)
+        return Example(self.model, *inputs)
 
     def model_tensors(self) -> list[torch.Tensor]:
         return _distinct([table[name] for table, name in self.slots()])
@@ -76,12 +77,17 @@ class Step:
     def input_tensors(self) -> list[torch.Tensor]:
         return _distinct(ops.leaves((self.args, self.kwargs)))
 
+    def modules(self) -> list[nn.Module]:
+        """The model, and any module among its arguments."""
+        return [
+            each for each in (self.module, *self.args, *self.kwargs.values()) if isinstance(each, nn.Module)
+        ]
+
     def slots(self) -> Iterator[tuple[dict[str, Any], str]]:
-        """Where the modules, the model and any among its arguments, keep their tensors."""
-        for root in (self.module, *self.args, *self.kwargs.values()):
-            for module in root.modules() if isinstance(root, nn.Module) else ():
-                for table in (module._parameters, module._buffers, vars(module)):
-                    yield from ((table, key) for key in table if isinstance(table[key], torch.Tensor))
+        """Where the modules keep their tensors."""
+        for module in (inner for outer in self.modules() for inner in outer.modules()):
+            for table in (module._parameters, module._buffers, vars(module)):
+                yield from ((table, key) for key in table if isinstance(table[key], torch.Tensor))
 
     def device(self) -> torch.device | None:
         devices = [tensor.device for tensor in (*self.model_tensors(), *self.input_tensors())]
@@ -100,10 +106,16 @@ class Captured:
     notes: tuple[str, ...]
 
 
-def capture(step: Step, hardware: Hardware, use: Callable[[Captured], T], progress: Progress) -> T:
+def capture(
+    step: Example, hardware: Hardware, has_budget: bool, use: Callable[[Captured], T], progress: Progress
+) -> T:
     """What `use` makes of the step. It is called where a partitioner would be, inside the trace."""
     progress("tracing the forward")
-    with _moved(step, hardware.traced_on) as moved:
+    with ExitStack() as stack:
+        for module in step.modules():
+            stack.enter_context(tracing.uncompiled(module))
+            stack.enter_context(layers_in_sight(module, has_budget))
+        moved = stack.enter_context(_moved(step, hardware.traced_on))
         tracer = _Tracer(moved, hardware, use, progress)
         try:
             return tracer.trace(moved.model, moved.args, moved.kwargs)
@@ -113,7 +125,7 @@ def capture(step: Step, hardware: Hardware, use: Callable[[Captured], T], progre
 
 @dataclass
 class _Tracer:
-    step: Step
+    step: Example
     hardware: Hardware
     use: Callable[[Captured], Any]
     progress: Progress
@@ -168,7 +180,7 @@ class _Tracer:
 
 
 @contextmanager
-def _moved(step: Step, device: torch.device) -> Iterator[Step]:
+def _moved(step: Example, device: torch.device) -> Iterator[Example]:
     """The step, with a fake tensor on `device` in place of each that is elsewhere, for a while."""
     make, fakes = tracing.fake_maker(device), {}
     # A model that is on the device already keeps its other tensors on the CPU by choice.

@@ -10,6 +10,7 @@ from .choice import Choice, Chooser
 
 BUDGETS = 5
 BRIEF_STEPS = 80_000
+DISTINCT = 1.02  # A slower plan is worth showing if it is this much lower.
 
 
 def sketch(chooser: Chooser, chosen: Choice) -> list[Schedule]:
@@ -26,6 +27,9 @@ def sketch(chooser: Chooser, chosen: Choice) -> list[Schedule]:
     kept = [floor]
     for schedule in sorted(found, key=lambda schedule: (schedule.peak, schedule.seconds)):
         if schedule.peak > kept[-1].peak and schedule.seconds < kept[-1].seconds:
+            is_spare = kept[-1] not in (floor, chosen.schedule)
+            if is_spare and schedule.peak < DISTINCT * kept[-1].peak:
+                kept.pop()
             kept.append(schedule)
     return kept[::-1]
 

@@ -15,7 +15,7 @@ from ..plan import Plan
 from ..planner import Planner
 from .batches import largest_batch
 from .budget import Budget
-from .capture import Captured, Progress, Step, capture
+from .capture import Captured, Example, Progress, capture
 from .choice import Choice, Chooser
 from .curve import sketch
 from .describe import describe
@@ -34,6 +34,10 @@ class Question:
     """The optimizer's bytes for a parameter. With it, the budget is at most what the device has left."""
     batch: int | None = None
     """The step's batch size, if the largest one is wanted."""
+
+    @property
+    def fills_device(self) -> bool:
+        return self.state_bytes is not None and self.hardware.memory is not None
 
 
 @dataclass(frozen=True)
@@ -107,8 +111,11 @@ class Study:
         return self.plan.peak - sum(row.peak_bytes for row in self.rows if row.fate == "gradient")
 
 
-def study(step: Step, question: Question, progress: Progress = lambda _: None) -> Study:
-    return capture(step, question.hardware, lambda found: _Planning(found, question).run(progress), progress)
+def study(step: Example, question: Question, progress: Progress = lambda _: None) -> Study:
+    def plan(captured: Captured) -> Study:
+        return _Planning(captured, question).run(progress)
+
+    return capture(step, question.hardware, bool(question.budget) or question.fills_device, plan, progress)
 
 
 class _Planning:
@@ -156,7 +163,7 @@ class _Planning:
         return int(self.unplanned.schedule.peak * budget.share) if budget.share else budget.nbytes
 
     def _within_room(self, asked: int | None) -> int | None:
-        if self.room is None or self.question.state_bytes is None:
+        if self.room is None or not self.question.fills_device:
             return asked
         return max(self.room if asked is None else min(asked, self.room), 0)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..frontend.capture import Step
+from ..frontend.capture import Example
 from .subject import Subject, Wanted
 
 LONGEST_DEFAULT_SEQ = 2048
@@ -54,7 +54,7 @@ def from_transformers(spec: str, wanted: Wanted) -> Subject:
         _images(config, batch, wanted, dtype) if "IMAGE" in task else _text(config, task, batch, wanted)
     )
     title = f"{kind.__name__} ({batch} x {size}, {str(dtype).removeprefix('torch.')})"
-    return Subject(Step.of(LossOf(model), (), inputs), title, batch, tuple(_notes(config, wanted)))
+    return Subject(Example.of(LossOf(model), (), inputs), title, batch, tuple(_notes(config, wanted)))
 
 
 def _check_place(place: str) -> None:
@@ -138,6 +138,7 @@ def _positions(config: Any) -> int | None:
 
 
 def _notes(config: Any, wanted: Wanted) -> Iterator[str]:
+    yield "the step returns only its loss, as with ac_compile.compile(model, budget, loss_only=True)"
     if wanted.seq and (positions := _positions(config)) and wanted.seq > positions:
         yield f"--seq {wanted.seq} is more than the {positions} positions in the config"
     if getattr(config, "quantization_config", None):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..frontend.budget import BudgetLike, parse_budget
-from ..frontend.capture import Step
+from ..frontend.capture import Example
 from ..frontend.hardware import find_hardware
 from ..frontend.study import Question, Study, study
 from .data import as_data
@@ -33,7 +33,7 @@ def explain(
     The model and its inputs may be on the meta device. `device` is "cpu", "cuda", or a GPU that need
     not be here, such as "h100". A budget that cannot be met gives the lowest plan, and `fits` is False.
     """
-    step, limit = Step.of(model, args, kwargs), parse_budget(budget)
+    step, limit = Example.of(model, args, kwargs), parse_budget(budget)
     return Report(study(step, Question(limit, find_hardware(device, step.device()))), step.name)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..frontend.capture import Step
+from ..frontend.capture import Example
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Subject:
-    step: Step
+    step: Example
     title: str
     batch: int | None
     notes: tuple[str, ...] = ()
@@ -87,14 +87,14 @@ def _called(spec: str, function: Callable[..., Any], wanted: Wanted) -> Any:
         raise ValueError(f"{spec} raised {type(error).__name__}: {error}") from error
 
 
-def _step_of(spec: str, returned: Any) -> Step:
+def _step_of(spec: str, returned: Any) -> Example:
     if hasattr(returned, "model") and isinstance(getattr(returned, "args", None), (tuple, list)):
         returned = returned.model, returned.args, getattr(returned, "kwargs", {})
     match returned:
         case (model, torch.Tensor() | tuple() | list() | Mapping() as inputs) if callable(model):
-            return Step.of(model, inputs)
+            return Example.of(model, inputs)
         case (model, torch.Tensor() | tuple() | list() as args, Mapping() as kwargs) if callable(model):
-            return Step.of(model, args, kwargs)
+            return Example.of(model, args, kwargs)
     raise ValueError(
         f"{spec} returned a {type(returned).__name__} that is not (model, args), (model, kwargs) or "
         "(model, args, kwargs). Return one of those."

@@ -65,7 +65,7 @@ def ledger(study: Study) -> list[Entry]:
         Entry("optimizer", held.optimizer),
         Entry("inputs", held.inputs),
         Entry("gradients", at_peak, f"{format_bytes(study.gradients)} when the step ends"),
-        Entry("activations", study.activations, "with temporaries and scratch space"),
+        Entry("activations", study.activations, "with temporaries"),
     ]
     return [entry for entry in entries if entry.name != "optimizer" or entry.nbytes]
 

@@ -176,9 +176,13 @@ def test_the_step_never_runs_for_real_when_compiling_is_switched_off():
     assert model.calls == 0
 
 
-def test_a_model_that_is_compiled_already_gets_the_same_names():
-    wrapped = torch.compile(Stack(layers=1), backend=ac_compile.backend("1KiB"))
-    assert "blocks.0.up" in {tensor.module for tensor in explain(wrapped, stack()[1]).plan.saved}
+@pytest.mark.parametrize("compile_it", [torch.compile, ac_compile.compile])
+def test_a_model_that_is_compiled_already_is_explained_as_written(compile_it):
+    model = compile_it(Stack(layers=1))
+    attributes = dict(vars(model))
+    report = explain(model, stack()[1])
+    assert "blocks.0.up" in {tensor.module for tensor in report.plan.saved}
+    assert report.plan.notes == () and vars(model) == attributes
 
 
 @pytest.fixture
