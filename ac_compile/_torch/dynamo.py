@@ -163,9 +163,9 @@ class Source:
         context = copy.copy(self._context)
         context.fakify_first_call, context.ddp_optimizer_ctx = False, None
         _guards_known_to_dynamo.setdefault(self._shape_env, len(self._shape_env.guards))
-        with compile_lock, self.lowering(), self._modes(), self._opened():
-            with compile_context(CompileContext(self._compile_id)), tracing(context):
-                return preserve_global_state(work)()
+        compiling = compile_context(CompileContext(self._compile_id))
+        with compile_lock, self.lowering(), self._modes(), self._opened(), compiling, tracing(context):
+            return preserve_global_state(work)()
 
     def guard_count(self) -> int:
         return len(self._shape_env.guards)

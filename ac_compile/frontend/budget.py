@@ -51,7 +51,7 @@ def parse_budget(value: object, *, allow_auto: bool = False) -> Budget:
         raise TypeError(f"budget={value!r} is a {type(value).__name__}, not an amount of memory. {_FORMS}")
     if not math.isfinite(value):
         raise ValueError(f"budget={value!r} is not a finite amount. For no limit, pass budget=None.")
-    return _parse_bare_number(float(value) if isinstance(value, float) else Fraction(value), value)  # type: ignore[arg-type]
+    return _parse_bare_number(float(value) if isinstance(value, float) else Fraction(value), value)  # type: ignore[call-overload]
 
 
 def _parse_text(text: str) -> Budget:

@@ -65,7 +65,8 @@ class _Caller:
         self.entry = torch.compile(entry, **options | ({"fullgraph": False} if blocks else {}))
         entries = {type(block): dynamo.with_own_cache(_enter_block, BLOCK_FRAME) for block in blocks}
         strict = options if options.get("fullgraph") else None
-        self.forwards = {block: _apart(block, entries[type(block)], strict) for block in blocks}
+        self.originals: dict[nn.Module, Callable[..., Any]] = {}
+        self.forwards = {block: self._apart(block, entries[type(block)], strict) for block in blocks}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -80,15 +81,27 @@ class _Caller:
             stack.enter_context(dynamo.strict_limits(max(len(self.forwards), 1)))
             stack.enter_context(layers_in_sight(self.model, bool(self.session.budget)))
             for block, forward in self.forwards.items():
+                if vars(block).get("forward") is forward:  # The model is calling itself.
+                    continue
+                self.originals[block] = block.forward
                 stack.enter_context(attribute_set(block, "forward", forward))
             try:
                 return self.entry(self.model, self.loss_only and self.model.training, args, kwargs)
             except dynamo.OutOfRecompiles as error:
                 raise RuntimeError(
-                    "Dynamo ran out of recompiles, and would now run part of the model eagerly, outside the "
-                    "budget. Its log names the function and the cause. Remove the cause, pass dynamic=True, or "
-                    "raise torch._dynamo.config.recompile_limit."
+                    "Dynamo ran out of recompiles, and would now run part of the model eagerly, outside "
+                    "the budget. Its log names the function and the cause. Remove the cause, pass "
+                    "dynamic=True, or raise torch._dynamo.config.recompile_limit."
                 ) from error
+
+    def _apart(self, block: nn.Module, entry: Callable[..., Any], strict: dict[str, Any] | None) -> Any:
+        """A `forward` that ends the caller's graph, and starts one that equal blocks share."""
+        entry = entry if strict is None else torch.compile(entry, **strict)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return entry(self.originals[block], args, kwargs)
+
+        return torch.compiler.disable(forward, recursive=strict is not None)
 
 
 def _enter_model(model: nn.Module, loss_only: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -98,16 +111,6 @@ def _enter_model(model: nn.Module, loss_only: bool, args: tuple[Any, ...], kwarg
 
 def _enter_block(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return forward(*args, **kwargs)
-
-
-def _apart(block: nn.Module, entry: Callable[..., Any], strict: dict[str, Any] | None) -> Callable[..., Any]:
-    """A `forward` that ends the caller's graph, and starts one that equal blocks share."""
-    own, entry = block.forward, entry if strict is None else torch.compile(entry, **strict)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return entry(own, args, kwargs)
-
-    return torch.compiler.disable(forward, recursive=strict is not None)
 
 
 def _find_blocks(model: nn.Module, blocks: Blocks) -> list[nn.Module]:

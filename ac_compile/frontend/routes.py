@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
+from ..errors import BudgetError
 from ..plan import Plan, format_bytes
 from ..runtime.footprint import Footprint
 from ..runtime.inputs import round_up
-from ..runtime.sharing import Surroundings, step_peak
+from ..runtime.sharing import Surroundings, heights, step_peak
 from .allocation import Call, fastest_within
 from .budget import Budget
+from .describe import budget_error
 from .graph import Variant
 from .menu import UNBUDGETED
 
-# A plan made for more than this many times a batch's size recomputes too much for it.
-LOOSEST = 2.0
+# A plan made for more than this many times a batch's rounded size recomputes too much for it.
+LOOSEST = 1.5
 NEGLIGIBLE_SLOWDOWN = 1.01
 MOST_ROUTES = 32
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """A variant for each call of a step."""
+
+    calls: list[Call]
     variants: list[Variant]
     around: Surroundings
     peak: int
@@ -31,7 +36,9 @@ class Allocation:
     """One for each variant, as `record_plans` shows it."""
 
     @classmethod
-    def of(cls, variants: list[Variant], around: Surroundings, limit: int | None) -> Allocation:
+    def of(
+        cls, calls: list[Call], variants: list[Variant], around: Surroundings, limit: int | None
+    ) -> Allocation:
         peak = step_peak([variant.cost for variant in variants], around)
         plans = []
         for variant in dict.fromkeys(variants):
@@ -39,7 +46,31 @@ class Allocation:
             note = f"{share} that peaks at {format_bytes(peak)}, eager code included"
             notes = (*variant.plan.notes, *[note] * (peak != variant.plan.peak))
             plans.append(replace(variant.plan, budget=limit, notes=notes))
-        return cls(variants, around, peak, limit, plans)
+        return cls(calls, variants, around, peak, limit, plans)
+
+    @property
+    def fits(self) -> bool:
+        return self.limit is None or self.peak <= self.limit
+
+    @property
+    def is_current(self) -> bool:
+        """False once an output that it spares has been differentiated."""
+        return all(
+            call.graph.is_current(variant) for call, variant in zip(self.calls, self.variants, strict=True)
+        )
+
+    def refusal(self, limit: int) -> BudgetError:
+        """Names the tensors of the call at the peak, and what was held around it."""
+        place = heights([variant.cost for variant in self.variants], self.around).index(self.peak)
+        earlier = self.variants[: place // 2]
+        own = self.variants[place // 2].plan if place % 2 else Plan(0, None, 0.0, 1.0, (), (), ())
+        held = sum(variant.cost.held for variant in earlier)
+        note = (
+            f"at that peak, {len(earlier)} earlier graph calls hold {format_bytes(held)}, and eager code, "
+            f"gradients and returned tensors {format_bytes(self.peak - held - own.peak)}"
+        )
+        notes = (*own.notes, *[note] * (own.peak != self.peak))
+        return budget_error(replace(own, peak=self.peak, budget=limit, notes=notes))
 
     @property
     def recomputes(self) -> bool:
@@ -57,7 +88,7 @@ class Route:
     """The places in `sizes` that have been seen to change."""
     is_roomy: bool = True
     """Whether it is planned for somewhat larger inputs than were recorded."""
-    allocation: Allocation | None = field(default=None)
+    allocation: Allocation | None = None
 
     @property
     def bounds(self) -> tuple[int, ...]:
@@ -83,11 +114,14 @@ class Route:
         return self.footprint.surroundings(math.prod(self._ratios()) * max(self._ratios(), default=1.0))
 
     def covers(self, sizes: tuple[int, ...]) -> bool:
+        if self.allocation and not self.allocation.fits:
+            return sizes == self.sizes  # A smaller batch may yet fit.
         pairs = enumerate(zip(sizes, self.bounds, strict=True))
         return all(size <= bound if self._is_dynamic(at) else size == bound for at, (size, bound) in pairs)
 
     def looseness(self, sizes: tuple[int, ...]) -> float:
-        return math.prod(bound / max(size, 1) for size, bound in set(zip(sizes, self.bounds, strict=True)))
+        pairs = set(zip(sizes, self.bounds, strict=True))
+        return math.prod(max(bound / max(round_up(size), 1), 1) for size, bound in pairs)
 
     def solve(self, budget: Budget, aim: int | None) -> None:
         """Sets `allocation`: the lowest plans if nothing fits. `aim` stands in for "auto"."""
@@ -96,7 +130,7 @@ class Route:
             self.is_roomy = False
             variants, limit = self._within(budget, aim)
         variants = variants or [call.graph.lowest(call.caps) for call in self.calls]
-        self.allocation = Allocation.of(variants, self.around, limit)
+        self.allocation = Allocation.of(self.calls, variants, self.around, limit)
 
     def _within(self, budget: Budget, aim: int | None) -> tuple[list[Variant] | None, int]:
         calls, around = self.calls, self.around
@@ -128,7 +162,7 @@ class Routes:
     def covering(self, sizes: tuple[int, ...]) -> Route | None:
         """The tightest route for these sizes."""
         self.varying |= {at for at, size in enumerate(sizes) if size != self._first_sizes[at]}
-        found = (route for route in self._known if route.covers(sizes) and not self._waiting)
+        found = (route for route in reversed(self._known) if route.covers(sizes) and not self._waiting)
         return min(found, key=lambda route: route.looseness(sizes), default=None)
 
     def add(self, route: Route) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,17 +16,16 @@ from .._torch.eager_tensors import version
 from .._torch.ops import leaves
 from ..compilers.devices import profile_of
 from ..errors import BudgetError
-from ..plan import Plan, format_bytes
+from ..plan import format_bytes
 from ..runtime import free_memory, ranks
-from ..runtime.footprint import Recorder
+from ..runtime.footprint import Footprint, Recorder
 from ..runtime.free_memory import Allowance
 from ..runtime.inputs import Inputs
 from ..runtime.recording import log, record
-from ..runtime.sharded import sharding_of
-from ..runtime.sharing import Surroundings, heights
+from ..runtime.sharded import Sharding, sharding_of
+from ..runtime.sharing import Surroundings, step_peak
 from .allocation import Call
 from .budget import Budget
-from .describe import budget_error
 from .graph import Variant
 from .routes import LOOSEST, Allocation, Route, Routes, limit_of
 from .step import Step, current
@@ -36,7 +34,6 @@ from .step import Step, current
 WORTH_GROWING, TOLERATED = 1.2, 1 + free_memory.MARGIN / 4
 # Compiling takes host memory too, so "auto" looks again afterwards.
 AUTO_ROUNDS = 3
-ALONE = Surroundings((0,), (0, 0))
 
 
 class Session:
@@ -48,31 +45,48 @@ class Session:
 
     def step(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.budget:
-            step = Step((), None, None, lambda *_: None)
+            step = Step(None, None, None)
             result = _run(step, forward, args, kwargs)
             for variant in step.variants:
                 record(variant.plan)
             return result
-        device = free_memory.main_device((*leaves((args, kwargs)), *self.model.parameters()))
-        groups = ranks.groups_of(self.model)
-        inputs = Inputs.of(args, kwargs, self._modes(device))
+        parameters = list(self.model.parameters())
+        device = free_memory.main_device((*leaves((args, kwargs)), *parameters))
+        groups = ranks.groups_of(self.model, parameters)
+        inputs = Inputs.of(args, kwargs, self._modes(device, parameters))
         routes = self._routes.setdefault(inputs.kind, Routes(inputs.sizes))
         route, allowance = self._forecast(routes, inputs, device)
-        forecast = route and route.allocation
-        is_loose = route and forecast and forecast.recomputes and route.looseness(inputs.sizes) > LOOSEST
-        recorder = Recorder(device, profile_of(device).allocated) if route is None or is_loose else None
-        vet = (lambda *_: None) if groups else partial(self._vet, allowance)
-        if forecast and not groups:
-            self._judge(forecast, allowance, [], device)
 
-        step = Step(route.calls if route else (), forecast, recorder, vet)
+        # With other ranks, a refusal has to wait for the end of the forward, where they all meet.
+        step = self._begin(route, inputs, allowance, device, may_refuse=not groups)
         result = _run(step, forward, args, kwargs)
-        step.outcome = self._learn(step, routes, route, inputs, allowance, (result, (args, kwargs)))
+        footprint = self._footprint(step, result, (args, kwargs))
+        if route and not step.kept_to_route:
+            routes.drop(route, step.calls)
+        if footprint:
+            routes.add(Route(inputs.sizes, step.calls, footprint, routes.varying))
+
+        step.outcome = self._outcome(step, footprint, allowance)
         for plan in step.outcome.plans:
             record(plan)
-        has_strayed = forecast is not None and not step.kept_to_route
-        self._judge(step.outcome, allowance, groups, device, has_strayed)
+        error = self._verdict(step.outcome, allowance, has_strayed=bool(route) and not step.kept_to_route)
+        self._report(ranks.shared_verdict(groups, device, error) if groups else error)
         return result
+
+    def _begin(
+        self,
+        route: Route | None,
+        inputs: Inputs,
+        allowance: Allowance | None,
+        device: torch.device,
+        may_refuse: bool,
+    ) -> Step:
+        forecast = route.allocation if route else None
+        if forecast and may_refuse:
+            self._report(self._verdict(forecast, allowance))
+        is_loose = route and forecast and forecast.recomputes and route.looseness(inputs.sizes) > LOOSEST
+        recorder = Recorder(device, profile_of(device).allocated) if route is None or is_loose else None
+        return Step(forecast, recorder, partial(self._vet, allowance) if may_refuse else None)
 
     def _forecast(
         self, routes: Routes, inputs: Inputs, device: torch.device
@@ -80,7 +94,7 @@ class Session:
         """The route to follow, with its plans compiled. Solving one can narrow the sizes that it covers."""
         allowance, rounds = self._allowance(device), 0
         while (route := routes.covering(inputs.sizes)) and self._is_stale(route, allowance, rounds):
-            route.solve(self.budget, allowance and allowance.aim)
+            route.solve(self.budget, allowance.aim if allowance else None)
             assert route.allocation is not None
             for plan in route.allocation.plans:
                 log.info("%s", plan)
@@ -89,82 +103,68 @@ class Session:
 
     def _is_stale(self, route: Route, allowance: Allowance | None, rounds: int) -> bool:
         found = route.allocation
-        if found is None or not all(map(lambda c, v: c.graph.is_current(v), route.recorded, found.variants)):
+        if found is None or not found.is_current:
             return True
         if allowance is None or found.limit is None or rounds >= AUTO_ROUNDS:
             return False
-        is_lowest = found.peak > found.limit
         if found.peak > allowance.aim * TOLERATED:
-            return not is_lowest
+            return found.fits  # Otherwise these are the lowest plans already.
         return found.recomputes and allowance.aim > max(found.limit, found.peak) * WORTH_GROWING
 
-    def _learn(
-        self,
-        step: Step,
-        routes: Routes,
-        route: Route | None,
-        inputs: Inputs,
-        allowance: Allowance | None,
-        kept: tuple[Any, Any],
-    ) -> Allocation:
-        """Updates the routes, and returns what the step ran."""
-        if route and not step.kept_to_route:
-            routes.drop(route, step.calls)
-        if step.recorder:
-            attributes = [value for module in self.model.modules() for value in vars(module).values()]
-            stashed = [value for value in attributes if isinstance(value, (torch.Tensor, list, tuple))]
-            footprint = step.recorder.finish(kept[0], (kept[1], stashed), sharding_of(self.model))
-            routes.add(Route(inputs.sizes, step.calls, footprint, routes.varying))
-            step.recorder = None
-        if step.forecast and step.variants == step.forecast.variants:
-            return step.forecast
-        if step.forecast:
-            return Allocation.of(
-                step.variants, _stretched(step.forecast.around, len(step.calls)), step.forecast.limit
-            )
-        return self._as_run(step.calls, step.variants, footprint.surroundings(), allowance)
+    def _footprint(self, step: Step, result: Any, arguments: Any) -> Footprint | None:
+        recorder, step.recorder = step.recorder, None
+        if recorder is None:
+            return None
+        sharding = sharding_of(self.model)
+        if len(step.calls) == 1 and step.calls[0].graph.is_whole and sharding == Sharding():
+            return recorder.alone()
+        attributes = (value for module in self.model.modules() for value in vars(module).values())
+        stashed = [value for value in attributes if isinstance(value, (torch.Tensor, list, tuple))]
+        return recorder.finish(result, (arguments, stashed), sharding)
+
+    def _outcome(self, step: Step, footprint: Footprint | None, allowance: Allowance | None) -> Allocation:
+        """What the step ran."""
+        if (forecast := step.forecast) is None:
+            assert footprint is not None
+            return self._as_run(step.calls, step.variants, footprint.surroundings(), allowance)
+        if step.variants == forecast.variants:
+            return forecast
+        return Allocation.of(
+            step.calls, step.variants, forecast.around.stretched(len(step.calls)), forecast.limit
+        )
 
     def _as_run(
         self, calls: list[Call], variants: list[Variant], around: Surroundings, allowance: Allowance | None
     ) -> Allocation:
         if self.budget.lowest:
-            return Allocation.of(
-                variants, around, max(heights([variant.cost for variant in variants], around))
-            )
-        return Allocation.of(
-            variants, around, allowance.limit if allowance else limit_of(self.budget, calls, around)
-        )
+            limit = step_peak([variant.cost for variant in variants], around)
+        else:
+            limit = allowance.limit if allowance else limit_of(self.budget, calls, around)
+        return Allocation.of(calls, variants, around, limit)
 
-    def _vet(self, allowance: Allowance | None, call: Call, variant: Variant) -> None:
-        self._judge(self._as_run([call], [variant], ALONE, allowance), allowance, [], torch.device("cpu"))
+    def _vet(self, allowance: Allowance | None, call: Call, variant: Variant, around: Surroundings) -> None:
+        self._report(self._verdict(self._as_run([call], [variant], around, allowance), allowance))
 
-    def _judge(
-        self,
-        ran: Allocation,
-        allowance: Allowance | None,
-        groups: list[Any],
-        device: torch.device,
-        has_strayed: bool = False,
-    ) -> None:
+    def _verdict(
+        self, ran: Allocation, allowance: Allowance | None, has_strayed: bool = False
+    ) -> BudgetError | None:
         limit = allowance.limit if allowance else ran.limit or 0
-        is_over = ran.peak > limit * (TOLERATED if allowance else 1) and not self.budget.lowest
-        if is_over and has_strayed:
-            warnings.warn(
-                f"This step ran other graphs than the one that it was planned from, and may take "
-                f"{format_bytes(ran.peak)}, over the budget of {format_bytes(limit)}. The next steps run the "
-                "lowest plans until the graphs settle.",
-                stacklevel=2,
-            )
-        failed, floor, rank = is_over and not has_strayed, ran.peak, None
-        if groups:
-            floor, rank = ranks.highest_floor(groups, device, floor if failed else 0, failed)
-        if failed or rank is not None:
-            self._miss(_error(ran, limit, floor) if failed else _error_of_rank(rank, floor))
+        if self.budget.lowest or ran.peak <= limit * (TOLERATED if allowance else 1):
+            return None
+        if not has_strayed:
+            return ran.refusal(limit)
+        warnings.warn(
+            f"This step ran other graphs than the one that it was planned from, and may take "
+            f"{format_bytes(ran.peak)}, over the budget of {format_bytes(limit)}. The next steps run the "
+            "lowest plans until the graphs settle.",
+            stacklevel=2,
+        )
+        return None
 
-    def _miss(self, error: BudgetError) -> None:
-        if self.on_miss == "raise":
+    def _report(self, error: BudgetError | None) -> None:
+        if error and self.on_miss == "raise":
             raise error
-        if not self._has_warned:
+        if error and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"{error}\nRunning the lowest plans, as on_miss='warn'.", stacklevel=2)
 
@@ -176,9 +176,9 @@ class Session:
         self._first_versions = self._first_versions or versions
         return free_memory.allowance(device, trained, optimizer_has_stepped=versions != self._first_versions)
 
-    def _modes(self, device: torch.device) -> Hashable:
+    def _modes(self, device: torch.device, parameters: list[nn.Parameter]) -> Hashable:
         """What changes a step's graphs or its gradients, besides its arguments."""
-        trained = sum(parameter.requires_grad for parameter in self.model.parameters())
+        trained = sum(parameter.requires_grad for parameter in parameters)
         autocast = torch.is_autocast_enabled(device.type)
         return self.model.training, autocast, trained, parallel.syncs_gradients(self.model)
 
@@ -190,34 +190,3 @@ def _run(step: Step, forward: Callable[..., Any], args: tuple[Any, ...], kwargs:
             return forward(args, kwargs)
     finally:
         current.reset(token)
-
-
-def _stretched(around: Surroundings, calls: int) -> Surroundings:
-    """A guess for a step that was not recorded: the old figures, and their highest for any further calls."""
-    during = (*around.during, *[max(around.during, default=0)] * calls)
-    return Surroundings(during[:calls], (*around.between, *[max(around.between)] * calls)[: calls + 1])
-
-
-def _error(ran: Allocation, limit: int, floor: int) -> BudgetError:
-    """Names the tensors of the call at the peak, and what was held around it."""
-    found = heights([variant.cost for variant in ran.variants], ran.around)
-    place = found.index(ran.peak)
-    held = sum(variant.cost.held for variant in ran.variants[: place // 2])
-    own = ran.variants[place // 2].plan if place % 2 else None
-    rest = ran.peak - held - (own.peak if own else 0)
-    note = (
-        f"at that peak, {place // 2} earlier graph calls hold {format_bytes(held)}, and eager code, gradients "
-        f"and returned tensors {format_bytes(rest)}"
-    )
-    plan = own or Plan(0, None, 0.0, 1.0, (), (), ())
-    notes = (*plan.notes, *[note] * bool(held or rest))
-    error = budget_error(replace(plan, peak=ran.peak, budget=limit, notes=notes))
-    return BudgetError(str(error), floor)
-
-
-def _error_of_rank(rank: int | None, floor: int) -> BudgetError:
-    return BudgetError(
-        f"Rank {rank} cannot meet its budget, so every rank stops before the backward. Its own error has the "
-        f"details. Use budget={floor} or more there, or a smaller batch.",
-        floor,
-    )

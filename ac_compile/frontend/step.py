@@ -16,6 +16,7 @@ from .._torch import dynamo
 from ..plan import format_bytes
 from ..runtime.footprint import Recorder
 from ..runtime.recording import record
+from ..runtime.sharing import Surroundings
 from .allocation import Call
 from .backend import Backend, raising
 from .graph import Graph, Variant
@@ -30,13 +31,13 @@ class Step:
 
     def __init__(
         self,
-        calls: Sequence[Call],
         forecast: Allocation | None,
         recorder: Recorder | None,
-        vet: Callable[[Call, Variant], None],
+        vet: Callable[[Call, Variant, Surroundings], None] | None,
     ) -> None:
         """`vet` may refuse a graph that is the whole model, before it runs."""
-        self._expected, self.forecast, self.recorder, self._vet = calls, forecast, recorder, vet
+        self.forecast, self.recorder, self._vet = forecast, recorder, vet
+        self._expected = forecast.calls if forecast else []
         self.calls: list[Call] = []
         self.variants: list[Variant] = []
         self._is_on_route = forecast is not None
@@ -50,8 +51,8 @@ class Step:
         with self.recorder.watcher.paused() if self.recorder else nullcontext():
             call = Call(graph, graph.caps_of(args))
             variant = _admitted(graph, self._variant(call), args)
-            if graph.is_whole and not self._is_on_route:
-                self._vet(call, variant)
+            if graph.is_whole and self._vet and self.recorder and not self._is_on_route:
+                self._vet(call, variant, self.recorder.alone().surroundings())
             results = graph.run(variant, args, partial(self._warn_of_rerun, len(self.calls)))
             self.calls.append(call)
             self.variants.append(variant)

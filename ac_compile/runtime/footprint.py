@@ -25,6 +25,8 @@ from .sharing import Surroundings
 
 # The caller's loss and its gradient, which are held all through the backward.
 SCALARS, SCALAR_BYTES = 4, 8
+FORMULA_TEMPORARIES = 2
+"""Tensors the size of its result that an eager operator's backward is allowed."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,10 @@ class Recorder:
         self._link([tensor for tensor in inputs if tensor.requires_grad], results)
         self._add_event(0, 0)
 
+    def alone(self) -> Footprint:
+        """For a model that is one graph, whose plan counts all that the step returns."""
+        return Footprint(np.zeros(3, np.int64), np.array([0, self._live, 0]), (1,))
+
     def finish(self, returned: Any, kept: Any, sharding: Sharding) -> Footprint:
         """`returned` is the model's result, and `kept` whatever else outlives the forward."""
         self._add_event(0, 0)
@@ -138,10 +144,8 @@ class Recorder:
         fixed = sum(self._bytes(tensor) for tensor in sources if _is_parameter(tensor))
         flowing = sum(self._bytes(tensor) for tensor in sources if not _is_parameter(tensor))
         arriving = sum(map(self._bytes, results)) if sources or in_region else 0
-        # A formula of the backward takes a temporary or two, but a view's mostly hands its gradient on.
-        own = (
-            flowing + arriving + 2 * made * bool(arriving) if made or arriving != fixed + flowing else flowing
-        )
+        hands_on = not made and arriving == fixed + flowing  # As a view of the whole tensor does.
+        own = flowing if hands_on or not arriving else flowing + arriving + FORMULA_TEMPORARIES * made
         self._add_event(fixed, own + self._replayed)
 
     def _add_event(self, fixed: int, growing: int) -> None:

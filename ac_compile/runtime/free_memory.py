@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,8 @@ from .._torch.eager_tensors import plain_parts
 
 MARGIN = 0.1
 """The share of the free memory that is left for fragmentation."""
+HEAP_MARGIN = 0.5
+"""The same in glibc's heap, which reuses aligned blocks poorly: 1.7 times a plan's peak has been seen."""
 OPTIMIZER_COPIES = 2
 """Adam's two moments."""
 ROOT = Path("/")
@@ -36,9 +39,9 @@ _CGROUP_FILES = {
 @dataclass(frozen=True)
 class Allowance:
     limit: int
-    """What this step can have."""
+    """The most that the lowest plans may take."""
     aim: int
-    """What later steps will have too."""
+    """What is safe to spend, in this step and in later ones."""
 
 
 def allowance(device: torch.device, parameters: Iterable[Tensor], optimizer_has_stepped: bool) -> Allowance:
@@ -48,7 +51,9 @@ def allowance(device: torch.device, parameters: Iterable[Tensor], optimizer_has_
     if not optimizer_has_stepped:
         coming += OPTIMIZER_COPIES * _bytes(trained, device)
     free = free_bytes(device)
-    return Allowance(max(int(free * (1 - MARGIN)), 1), max(int((free - coming) * (1 - MARGIN)), 1))
+    # With a fixed threshold, glibc maps each large tensor on its own and hands it back when it is freed.
+    margin = HEAP_MARGIN if device.type == "cpu" and "MALLOC_MMAP_THRESHOLD_" not in os.environ else MARGIN
+    return Allowance(max(int(free * (1 - MARGIN)), 1), max(int((free - coming) * (1 - margin)), 1))
 
 
 def main_device(values: Iterable[object]) -> torch.device:
@@ -80,9 +85,10 @@ def _free_on_cuda(device: torch.device) -> int:
 
 
 def _rooms_on_host() -> Iterator[int]:
+    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's processes on this machine.
     if (available := _field(_read("proc/meminfo"), "MemAvailable:")) is not None:
-        yield available * 1024
-    yield from _rooms_in_cgroups()
+        yield available * 1024 // sharers
+    yield from (room // sharers for room in _rooms_in_cgroups())
     limits, status = _read("proc/self/limits"), _read("proc/self/status")
     for name, usage in (("Max address space", "VmSize:"), ("Max data size", "VmData:")):
         if (limit := _field(limits, name)) is not None:

@@ -44,7 +44,7 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_nested
 
 
-def _kind_of(value: Any) -> Hashable:
+def _kind_of(value: Any) -> object:
     if isinstance(value, torch.Tensor):
         return value.dim(), value.dtype, value.device, value.requires_grad
     return value if isinstance(value, int) and abs(value) <= LARGEST_SWITCH else type(value)

@@ -15,6 +15,8 @@ from .._torch.dynamo import is_tracing
 class OverlapWarning:
     """Warns once, when a graph runs while another still waits for its backward."""
 
+    _waiting: Callable[[], object]
+
     def __init__(self) -> None:
         self.reset()
 
@@ -45,7 +47,7 @@ class OverlapWarning:
             self._waiting = weakref.ref(hook)
 
     def _clear(self) -> None:
-        self._waiting: Callable[[], object] = lambda: None
+        self._waiting = lambda: None
 
     def _warn(self) -> None:
         self._has_warned = True

@@ -13,23 +13,27 @@ from torch import distributed as dist
 from torch import nn
 
 from .._torch.parallel import data_parallel_group
+from ..errors import BudgetError
 
 
-def groups_of(model: nn.Module) -> list[Any]:
+def groups_of(model: nn.Module, parameters: list[nn.Parameter]) -> list[Any]:
     """The process groups that train this model together, in an order that is the same on every rank."""
     if not dist.is_available() or not dist.is_initialized():
         return []
-    meshes = {id(mesh): mesh for p in model.parameters() if (mesh := getattr(p, "device_mesh", None))}
+    meshes = {id(mesh): mesh for p in parameters if (mesh := getattr(p, "device_mesh", None))}
     groups = [group for mesh in meshes.values() for group in mesh.get_all_groups()]
     return [group for group in dict.fromkeys([*groups, data_parallel_group(model)]) if group is not None]
 
 
-def highest_floor(
-    groups: list[Any], device: torch.device, floor: int, failed: bool
-) -> tuple[int, int | None]:
-    """The highest floor of any rank, and the highest rank that failed, if one did."""
-    votes = torch.tensor([floor, dist.get_rank() if failed else -1], dtype=torch.int64, device=device)
+def shared_verdict(groups: list[Any], device: torch.device, own: BudgetError | None) -> BudgetError | None:
+    """An error on every rank if there is one on any. Each has the highest floor."""
+    votes = torch.tensor([own.floor, dist.get_rank()] if own else [0, -1], dtype=torch.int64, device=device)
     for group in groups:
         dist.all_reduce(votes, dist.ReduceOp.MAX, group)
     floor, rank = votes.tolist()
-    return floor, None if rank < 0 else rank
+    if rank < 0:
+        return None
+    elsewhere = f"Rank {rank} cannot meet its budget, and its own error has the details."
+    return BudgetError(
+        f"{own or elsewhere}\nAll ranks stop before the backward. {floor} bytes suit all.", floor
+    )

@@ -35,8 +35,8 @@ def run_sparing(
 
     def release(_: object) -> None:
         """Outputs that the caller keeps must not keep the inputs once the step is over."""
-        if not backward_retains_graph() and (ours() is None or not watching.will_run(ours())):
-            call.args = None
+        if ours() is None or not watching.will_run(ours()):
+            call.release()
 
     if node := next(filter(None, nodes), None):
         node.register_prehook(release)
@@ -60,10 +60,13 @@ class _Call:
                 outputs = self.rerun(args, set(incoming))
         finally:
             _set_states(present)
-        if not backward_retains_graph():
-            self.args = None
+        self.release()
         results, sources = [outputs[index] for index in incoming], list(filter(_needs_grad, args))
         return torch.autograd.grad(results, sources, list(incoming.values()), allow_unused=True)
+
+    def release(self) -> None:
+        if not backward_retains_graph():
+            self.args = None
 
     def _unchanged_args(self) -> Sequence[Any]:
         if self.args is None:
@@ -93,6 +96,7 @@ class _Attach(torch.autograd.Function):
             index: grad for index, grad in zip(ctx.call.spared, grads, strict=True) if grad is not None
         }
         if not incoming:
+            ctx.call.release()
             return (None,) * len(ctx.needs_input_grad)
         return None, None, *ctx.call.gradients(incoming)
 

@@ -29,7 +29,7 @@ VERSION_1_IN_A_CONTAINER = {
     "sys/fs/cgroup/memory/memory.usage_in_bytes": "1000\n",
 }
 ULIMIT = {
-    "proc/self/limits": "Max data size    unlimited  unlimited  bytes\nMax address space   8192  9000  bytes\n",
+    "proc/self/limits": "Max data size  unlimited  unlimited\nMax address space  8192  9000\n",
     "proc/self/status": "VmSize:\t  2 kB\nVmData:\t 1 kB\n",
 }
 
@@ -42,6 +42,7 @@ def free(monkeypatch):
         return read.bytes
 
     monkeypatch.setattr(free_memory, "free_bytes", read)
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
     return read
 
 
@@ -66,6 +67,13 @@ def test_room_is_left_for_gradients_and_optimizer_state(free):
     assert free_memory.allowance(CPU, [trained, frozen], True).aim == 81_000
     trained.grad = torch.zeros(2500)
     assert free_memory.allowance(CPU, [trained, frozen], True).aim == 90_000
+
+
+def test_the_margin_is_wider_where_glibc_fragments(free, monkeypatch):
+    free.bytes = 100_000
+    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_")
+    assert free_memory.allowance(CPU, [], True).aim == 50_000
+    assert free_memory.allowance(torch.device("cuda"), [], True).aim == 90_000
 
 
 def test_plans_follow_the_free_memory(free, device):
@@ -100,8 +108,5 @@ def test_the_real_device_has_free_memory(device):
 @pytest.mark.slow
 def test_auto_finishes_under_a_cap_that_kills_stock_compile():
     command = [sys.executable, Path(__file__).with_name("capped_job.py")]
-    stock, auto = (
-        subprocess.run([*command, name], capture_output=True, text=True) for name in ("stock", "auto")
-    )
-    assert stock.returncode != 0 and "allocate memory" in stock.stderr
-    assert auto.returncode == 0, auto.stderr
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["torch.compile: ran out of memory", "auto: finished"], done.stderr

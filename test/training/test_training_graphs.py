@@ -22,10 +22,11 @@ def test_graph_breaks_share_one_budget(device):
 def test_a_block_is_traced_once_and_late_calls_keep_their_activations(device):
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     model = Stack(depth=8).to(device)
-    check_half(model, [(rows(device),)] * 2, blocks=Block)
+    batch = (rows(device).requires_grad_(),)
+    check_half(model, [batch] * 2, blocks=Block)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
     with ac_compile.record_plans() as plans:
-        model(rows(device))
+        model(*batch)
     assert plans[0].slowdown > plans[-1].slowdown
     assert not any("forward" in vars(block) for block in model.blocks)
 
@@ -51,9 +52,9 @@ def test_lengths_may_change_without_using_up_recompiles(device):
 
 def test_a_share_is_of_the_whole_step():
     model, batches = Stack(), [(rows(),)] * 2
-    usual = train(model, batches)[0][0]
+    usual = train(ac_compile.compile(model, blocks=Block, **EXACT), batches)[0][0]
     peaks, _ = train(ac_compile.compile(model, "50%", blocks=Block, **EXACT), batches)
-    assert 0.35 * usual < max(peaks) <= 0.55 * usual
+    assert 0.4 * usual < max(peaks) <= 0.51 * usual
 
 
 def test_a_step_that_leaves_its_route_says_so_and_the_next_is_safe():
@@ -152,6 +153,6 @@ def test_allocation_finds_the_least_time():
 
 @pytest.mark.slow
 def test_inductor_holds_the_budget_across_blocks(device):
-    model, batches = Stack().to(device), [(rows(device),)] * 2
+    model, batches = Stack().to(device), [(rows(device).requires_grad_(),)] * 2
     close = {"rtol": 1e-3, "atol": 1e-5}
     check_half(model, batches, share=0.3, tolerance=close, blocks=Block, compiler="inductor")

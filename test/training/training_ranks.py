@@ -1,11 +1,10 @@
-"""Run by torchrun on two ranks. Each scenario named in the arguments checks itself, and prints its figures."""
+"""Run by torchrun on two ranks. Each scenario in the arguments checks itself, and prints its figures."""
 
 import copy
 import datetime
 import importlib
 import json
 import sys
-import time  # TMP
 from itertools import accumulate
 from pathlib import Path
 from unittest import mock
@@ -147,10 +146,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=3))
     for name in sys.argv[1:]:
-        start = time.process_time()  # TMP
         torch.compiler.reset()
         torch.manual_seed(0)
         figures = globals()[name]()
         if dist.get_rank() == 0:
-            print("passed", name, json.dumps(figures), time.process_time() - start, flush=True)
+            print("passed", name, json.dumps(figures), flush=True)
     dist.destroy_process_group()

@@ -1,0 +1,144 @@
+"""The figures in docs/training.md: python scripts/bench_training.py [--compiler inductor] [PART ...]
+
+peaks: every step's measured peak under a budget of half the peak with no budget.
+ranks: the same on two processes. split: the step time of eight graphs against one. cap: a real memory cap.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from models import WIDTH, LlamaBlock
+from torch import nn
+
+import ac_compile
+
+# The models and the programs for several processes are the tests' own.
+KIT = Path(__file__).parents[1] / "test" / "training"
+sys.path.insert(0, str(KIT))
+
+from tiny_transformers import FAMILIES, gpt2, llama, text  # noqa: E402
+from training_kit import Block, Broken, Stack, rows, train  # noqa: E402
+
+Setting = tuple[str, nn.Module, list[Any], dict[str, Any]]
+PEAK_HEADER = "| setting | no budget | budget | each step | within |\n|---|---|---|---|---|"
+ROUNDS = 15
+
+
+def settings() -> Iterator[Setting]:
+    three = [(rows(),)] * 3
+    yield "graph breaks", Broken(dropout=0.1), three, {}
+    yield "`blocks=`", Stack(), three, {"blocks": Block}
+    yield "eager code between graphs", Stack(between=torch.compiler.disable(lambda x: x.sin() * 2)), three, {}
+    yield "changing lengths", Stack(), [(rows(count=n),) for n in (600, 1000, 1024, 700)], {"blocks": Block}
+    for name, make in FAMILIES.items():
+        model, batch = make()
+        yield name, model.train(), [batch(8, 64)] * 2, {}
+    model = llama(layers=4)[0].train()
+    batches = [text(8, 64) | {"use_cache": False}] * 2
+    yield "llama, `blocks=`", model, batches, {"blocks": model.model.layers}
+    yield "gpt2, LoRA, padded lengths", with_lora(gpt2()[0]), [text(8, n) for n in (56, 64, 60)], {}
+
+
+def with_lora(model: nn.Module) -> nn.Module:
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)).train()
+
+
+def loss_of(result: Any) -> torch.Tensor:
+    return getattr(result, "loss", result)
+
+
+def peak_row(name: str, usual: int, budget: int, peaks: list[int]) -> str:
+    steps = ", ".join(f"{peak // 1024}" for peak in peaks)
+    within = "yes" if max(peaks) <= budget else "NO"
+    return f"| {name} | {usual // 1024} | {budget // 1024} | {steps} | {within} |"
+
+
+def peaks(compiler: str) -> None:
+    print(f"\nPeaks in KiB.\n\n{PEAK_HEADER}")
+    for name, model, batches, options in settings():
+        torch.compiler.reset()
+        usual = max(train(copy.deepcopy(model), batches, loss_of)[0])
+        ac_compile.compile(model, usual // 2, compiler=compiler, tiling=False, on_miss="warn", **options)
+        print(peak_row(name, usual, usual // 2, train(model, batches, loss_of)[0]), flush=True)
+
+
+def ranks(_: str) -> None:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    command = [*launcher, str(KIT / "training_ranks.py"), "ddp", "fsdp", "tensor_parallel"]
+    print(f"\nPeaks in KiB on rank 0 of 2, with aot_eager.\n\n{PEAK_HEADER}")
+    for line in subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines():
+        _, name, figures = line.split(maxsplit=2)
+        print(peak_row(name, **json.loads(figures)))
+
+
+class Decoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(LlamaBlock() for _ in range(8))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def split(compiler: str) -> None:
+    model, x = Decoder(), torch.randn(4, 256, WIDTH, requires_grad=True)
+    budget = train(copy.deepcopy(model), [(x,)], torch.sum)[0][0] // 2
+    ways = {
+        name: ac_compile.compile(copy.deepcopy(model), budget, blocks=blocks, compiler=compiler, tiling=False)
+        for name, blocks in (("one graph", None), ("eight graphs", LlamaBlock))
+    }
+    found = {name: train(way, [(x,)] * 2, torch.sum)[0][-1] for name, way in ways.items()}
+    # In turns, so that a busy machine slows both alike.
+    rounds = [
+        [cpu_seconds(lambda w=way: w(x).sum().backward()) for way in ways.values()] for _ in range(ROUNDS)
+    ]
+    print(f"\nEight Llama blocks within {budget // 1024} KiB.\n\n| | peak, KiB | step time |\n|---|---|---|")
+    for index, name in enumerate(ways):
+        ratio = statistics.median(times[index] / times[0] for times in rounds)
+        print(f"| {name} | {found[name] // 1024} | x{ratio:.3f} |")
+
+
+def cpu_seconds(step: Callable[[], None]) -> float:
+    start = time.process_time()
+    step()
+    return time.process_time() - start
+
+
+def cap(_: str) -> None:
+    print("\nA job whose activations exceed its data limit.\n\n| | result |\n|---|---|")
+    command = [sys.executable, str(KIT / "capped_job.py")]
+    for line in subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines():
+        print(f"| {line.replace(':', ' |')} |")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (peaks, ranks, split, cap)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--compiler", default="aot_eager", choices=["aot_eager", "inductor"])
+    options = parser.parse_args()
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"no such part: {', '.join(unknown)}. Choose from {', '.join(parts)}.")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    for name in options.parts or parts:
+        parts[name](options.compiler)
+
+
+if __name__ == "__main__":
+    main()
