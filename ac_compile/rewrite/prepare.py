@@ -40,7 +40,8 @@ def copy_in_passes(graph: fx.Graph, num_fwd_outputs: int) -> fx.Graph:
             return 0 if node.op == "placeholder" else 4
         return 3 if ops.is_mutating(node.target) else 1 if node in forward else 2
 
-    copy, copies = fx.Graph(), {}
+    copy = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     glue.copy_calling_convention(graph, copy)
     for node in sorted(graph.nodes, key=stage):
         copies[node] = copy.node_copy(node, copies.__getitem__)

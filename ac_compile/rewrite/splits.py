@@ -111,9 +111,9 @@ def _reshape(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
     before, after = shape_of(value_of(source)), shape_of(value_of(node))
     if isinstance(place, int):
         found = _same_rows(axis, after, before)
-        return found and Split({slot: found}, (axis,))
+        return Split({slot: found}, (axis,)) if found else None
     found = _same_rows(axis, before, after)
-    return found and Split({slot: axis}, (found,))
+    return Split({slot: axis}, (found,)) if found else None
 
 
 def _same_rows(axis: Axis, shape: list[Size], reshaped: list[Size]) -> Axis | None:

@@ -21,7 +21,7 @@ from ac_compile.rewrite.tiles import Tiles, with_size
 aten = torch.ops.aten
 _RESULT_SHAPES = ("size", "input_sizes")
 """Parameters that spell out the shape of the result."""
-_ACCUMULATING = {"mm": aten.addmm.default, "bmm": aten.baddbmm.default}
+_PRODUCTS = {2: (aten.mm.default, aten.addmm.default), 3: (aten.bmm.default, aten.baddbmm.default)}
 _TO_THE_END = 2**63 - 1
 
 
@@ -74,7 +74,7 @@ class _Unroller:
             self.builder.imitate(node, tagged=False)
             changes = self._operands(node, split, tile)
             self.builder.imitate(node)
-            if node in self.totals and name_of(node) in (*_ACCUMULATING, "addmm", "baddbmm"):
+            if node in self.totals and name_of(node) in ("mm", "bmm", "addmm", "baddbmm"):
                 return self._add_product(node, changes)
             piece = self._apply(node, split, changes, tile)
         if not nodes.is_tensor(node):
@@ -84,7 +84,8 @@ class _Unroller:
         return self._add(node, piece) if self.region.part(node) is Whole.SUM else piece
 
     def _operands(self, node: fx.Node, split: Split, tile: int) -> dict[str, Any]:
-        given, changes = nodes.arguments(node), {}
+        given = nodes.arguments(node)
+        changes: dict[str, Any] = {}
         for (name, place), operand in nodes.operands(node).items():
             piece = self._read(operand, split.inputs.get((name, place)), tile)
             if isinstance(given[name], list | tuple):
@@ -146,13 +147,13 @@ class _Unroller:
     def _add_product(self, node: fx.Node, changes: dict[str, Any]) -> fx.Node:
         """A later term of a matmul along the rows. The first one has brought the bias."""
         *_, left, right = changes.values()
-        plain, accumulating = (aten.mm, "mm") if value_of(node).dim() == 2 else (aten.bmm, "bmm")
+        product, accumulate = _PRODUCTS[value_of(node).dim()]
         alpha = nodes.arguments(node).get("alpha", 1)
         options = {} if alpha == 1 else {"alpha": alpha}
         if value_of(left).dtype == _wide(node):
-            total = self.builder.call(_ACCUMULATING[accumulating], self.totals[node], left, right, **options)
+            total = self.builder.call(accumulate, self.totals[node], left, right, **options)
         else:
-            term = self.builder.call(plain.default, left, right)
+            term = self.builder.call(product, left, right)
             total = self.builder.call(aten.add.Tensor, self.totals[node], term, **options)
         self.totals[node] = total
         return total

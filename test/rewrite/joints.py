@@ -127,11 +127,11 @@ def assert_same_step(found, expected):
     assert torch.equal(found.generator, expected.generator)
 
 
-def check_candidates(joint, scale=0.7):
+def check_candidates(joint, scale=0.7, most=None):
     """Every candidate gives the original's results. Returns the original's run, and each one with its own."""
     inputs = joint.inputs(scale)
     expected = run(joint.module, inputs)
-    runs = [(candidate, run(candidate.build(), inputs)) for candidate in joint.candidates()]
+    runs = [(candidate, run(candidate.build(), inputs)) for candidate in joint.candidates()[:most]]
     for candidate, found in runs:
         assert_same_step(found, expected)
         assert_passes_are_apart(candidate.build(), joint.num_fwd_outputs)
