@@ -17,6 +17,7 @@ from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import fallbacks, lowerings
+from torch._inductor.pattern_matcher import GraphPatternEntry, LoweringPatternEntry
 from torch._inductor.scheduler import Scheduler
 
 from .aot import PartitionerBase, cond_in_regions
@@ -139,7 +140,15 @@ def holding_order(key: str, is_library_call: Callable[[fx.Node], bool]) -> Itera
             return False
         return bool(original(scheduler, a, b, *args, **kwargs))
 
+    def apply_pattern(
+        original: Callable[..., Any], entry: Any, match: Any, graph: fx.Graph, node: fx.Node
+    ) -> None:
+        if not _delays_library_call(match.nodes, node, is_library_call):
+            original(entry, match, graph, node)
+
     with (
+        wrapped(GraphPatternEntry, "apply", apply_pattern),
+        wrapped(LoweringPatternEntry, "apply", apply_pattern),
         config.patch(custom_partitioner_fn=CacheKey(key), reorder_for_peak_memory=False),
         wrapped(GraphLowering, "run_node", run_node),
         wrapped(Scheduler, "fuse_nodes", fuse_nodes),
@@ -148,6 +157,18 @@ def holding_order(key: str, is_library_call: Callable[[fx.Node], bool]) -> Itera
         wrapped(CppScheduling, "ready_to_flush", lambda _, scheduling: True),
     ):
         yield
+
+
+def _delays_library_call(
+    matched: list[fx.Node], last: fx.Node, is_library_call: Callable[[fx.Node], bool]
+) -> bool:
+    """A rewrite lands on its last node. `mm` and a far `add` as one `addmm` would hold mm's inputs till then."""
+    waiting = {node for node in matched if is_library_call(node)} - {last}
+    while waiting and (last := last.prev).op != "root":
+        if last not in waiting and is_library_call(last):
+            return True
+        waiting.discard(last)
+    return False
 
 
 def _outliving_their_stage(graph: fx.Graph, is_library_call: Callable[[fx.Node], bool]) -> set[fx.Node]:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-import torch
 from torch import fx
 
 from .._torch import aot, ops
 from .._torch.symbols import Sizes
-from ..compilers.calls import Call, Layout
+from ..compilers.calls import Call
 from ..compilers.devices import Profile, profile_of
 from ..compilers.fusion import is_elementwise, is_fusible
 from ..planner import Buffer, Kind, Op, Problem
-from .costs import bytes_read, compute_seconds, loop_length
+from .buffers import Buffers, Reads
+from .costs import compute_seconds, loop_length
 from .derived import folded_nodes, free_nodes
 from .facts import Facts
-from .kinds import Nature, base_of, draw_device
+from .kinds import Nature, draw_device
 from .layouts import real_layouts
 from .memory import Ruler, main_device
 from .tags import Tags, Wish
@@ -65,26 +65,14 @@ def lift(joint: fx.GraphModule, num_fwd_outputs: int, sizes: Sizes, target: Targ
     return _Builder(facts, ruler).build(joint)
 
 
-def results_of(node: fx.Node) -> Iterator[fx.Node]:
+def _results_of(node: fx.Node) -> Iterator[fx.Node]:
     """The node, or if it returns a tuple, the elements of it that are used."""
     if isinstance(node.meta.get("val"), (tuple, list)):
         for user in node.users:
             if user.target is operator.getitem:
-                yield from results_of(user)
+                yield from _results_of(user)
     else:
         yield node
-
-
-@dataclass
-class _Inputs:
-    """What an op reads, through the views and the folded ops in between."""
-
-    touched: dict[int, int] = field(default_factory=dict)
-    """Bytes by buffer."""
-    other_bytes: int = 0
-    folded: list[fx.Node] = field(default_factory=list)
-    live_inputs: set[fx.Node] = field(default_factory=set)
-    """Graph inputs that an op of the backward reads as they are by then."""
 
 
 class _Builder:
@@ -98,228 +86,130 @@ class _Builder:
         }
         if ruler.fused:
             self.derived |= folded_nodes(facts, self.calls)
-        self.returned = {base_of(node) for node in _nodes(facts.outputs)}
-        self.gradient_bases = {base_of(node) for node in _nodes(facts.gradients)}
+        self.buffers = Buffers(facts, ruler, self.derived, self.calls)
         self.ops: list[Op] = [Op()]
         self.op_nodes: list[fx.Node | None] = [None]
-        self.buffers: list[Buffer] = []
-        self.buffer_nodes: list[fx.Node] = []
-        self.buffer_of: dict[fx.Node, int] = {}
-        self.snapshots: dict[fx.Node, int] = {}
-        self.read_in_part: set[int] = set()
         self.last_ordered: tuple[int, ...] = ()
-        self.boundary: tuple[int, ...] = ()
+        self.boundary = 0
 
     def build(self, joint: fx.GraphModule) -> Lifted:
-        facts = self.facts
-        epilogue = set() if facts.is_frozen else facts.writes.keys()
-        steps = [node for node in self.calls if node not in self.derived]
-        forward, backward = ([n for n in steps if (n in facts.backward) == side] for side in (False, True))
-        epilogues = [n for n in forward if n in epilogue], [n for n in backward if n in epilogue]
-
-        pinned = [
-            index
-            for node in forward
-            if node not in epilogue and self._is_pinned(node, index := self._add(node))
+        facts, buffers = self.facts, self.buffers
+        writes = [] if facts.is_frozen else list(facts.writes)
+        epilogues = [n for n in writes if n not in facts.backward], [n for n in writes if n in facts.backward]
+        steps = [
+            n for n in self.calls if n not in self.derived and (facts.is_frozen or n not in facts.writes)
         ]
-        tangents = [node for node in facts.nodes if aot.is_backward_input(node)]
-        incoming = [self._add_result(node, None) for node in tangents]
-        if any(tensor.dim() for node in tangents for tensor in ops.tensors_of(node)):
-            loss = Buffer(2 * self.ruler.profile.allocated(LOSS_BYTES))
-            incoming.append(self._add_buffer(loss, tangents[0]))
-        self._add_marker(facts.outputs, epilogues[0], Op(writes=tuple(incoming), after=tuple(pinned)))
-        self.boundary = (len(self.ops) - 1,)
-        for node in backward:
-            if node not in epilogue:
-                self._add(node)
-        handover = self.ruler.handover(facts.differentiated, self.returned)
-        self._add_marker(facts.gradients, epilogues[1], Op(reads=tuple(incoming), scratch=handover))
-        self.ops[0] = Op(writes=tuple(self.snapshots.values()), once=True, required=True)
 
-        for index in self.read_in_part:
-            self.buffers[index] = replace(self.buffers[index], traffic=0.0)
-        problem = Problem(tuple(self._with_stored_ops_dear()), tuple(self.buffers), self.boundary[0])
+        for node in steps:
+            if node not in facts.backward:
+                self._add(node)
+        self.boundary, incoming = len(self.ops), self._incoming()
+        # These run in the forward even if only the backward reads them.
+        pinned = tuple(index for index, op in enumerate(self.ops) if op.required)
+        self._add_marker(Op(writes=incoming, after=pinned), facts.outputs, epilogues[0], in_backward=False)
+        for node in steps:
+            if node in facts.backward:
+                self._add(node)
+        handover = self.ruler.handover(facts.differentiated, facts.returned)
+        self._add_marker(
+            Op(reads=incoming, scratch=handover), facts.gradients, epilogues[1], in_backward=True
+        )
+        self.ops[0] = Op(writes=tuple(buffers.copies.values()), once=True, required=True)
+
+        problem = Problem(tuple(self._with_stored_ops_dear()), tuple(buffers.all), self.boundary)
         return Lifted(
-            joint, problem, facts, self.ruler, self.op_nodes, self.buffer_nodes, self.derived, epilogues
+            joint, problem, facts, self.ruler, self.op_nodes, buffers.nodes, self.derived, epilogues
         )
 
-    def _is_pinned(self, node: fx.Node, index: int) -> bool:
-        """Whether a forward op must run in the forward, even if only the backward reads it."""
-        return self.ops[index].once or self.facts.is_ordered(node)
+    def _incoming(self) -> tuple[int, ...]:
+        tangents = [node for node in self.facts.nodes if aot.is_backward_input(node)]
+        incoming = [self.buffers.add_result(node, None) for node in tangents]
+        if any(tensor.dim() for node in tangents for tensor in ops.tensors_of(node)):
+            incoming.append(
+                self.buffers.add(Buffer(2 * self.ruler.profile.allocated(LOSS_BYTES)), tangents[0])
+            )
+        return tuple(incoming)
 
-    def _add(self, node: fx.Node) -> int:
-        facts, call, ruler = self.facts, self.calls[node], self.ruler
-        inputs = self._inputs(node.all_input_nodes, node)
-        repeats = facts.can_repeat(node)
-        results = list(results_of(node))
-        writes = [self._add_result(result, node) for result in results]
+    def _add(self, node: fx.Node) -> None:
+        facts, call, ruler, buffers = self.facts, self.calls[node], self.ruler, self.buffers
+        repeats, fusible = facts.can_repeat(node), ruler.fused and is_fusible(node.target)
+        reads = buffers.reads(node.all_input_nodes, node)
+        overwrites = buffers.overwritable(node, reads) if fusible else ()
+        results = list(_results_of(node))
+        writes = [buffers.add_result(result, node, bool(overwrites)) for result in results]
         # An element of a tuple that nothing reads is freed at once.
         scratch = ruler.scratch(node, call) + max(ruler.node(node) - sum(map(ruler.node, results)), 0)
-        draws = facts.nature[node] is not Nature.PURE
-        if draws and repeats and (device := draw_device(node)) is not None:
-            state = ruler.tensor(aot.generator_state(device))
-            writes.append(self._add_buffer(Buffer(state, Kind.REPLAY_STATE), node))
+        if repeats and facts.nature[node] is not Nature.PURE:
+            state = ruler.tensor(aot.generator_state(draw_device(node)))
+            writes.append(buffers.add(Buffer(state, Kind.REPLAY_STATE), node))
             scratch += state
-        after = self.boundary if self._stays_in_backward(node, results, inputs) else ()
+        after = (self.boundary,) if self._stays_in_backward(node, results, reads) else ()
         if facts.is_ordered(node):
             after, self.last_ordered = after + self.last_ordered, (len(self.ops),)
-        fusible = ruler.fused and is_fusible(node.target)
-        members = [node, *inputs.folded]
         op = Op(
-            reads=tuple(inputs.touched),
+            reads=tuple(reads.touched),
             writes=tuple(writes),
-            seconds=self._seconds(members, inputs, fusible) * TIE_BREAK.get(facts.wish(node), 1.0),
+            seconds=self._seconds(node, reads, fusible) * TIE_BREAK.get(facts.wish(node), 1.0),
             scratch=scratch,
             after=after,
-            overwrites=self._overwritable(node, inputs) if fusible else (),
+            overwrites=overwrites,
             once=not repeats,
             required=facts.is_ordered(node) or not repeats,
             loop=loop_length(call) if fusible else 0,
-            cheap=facts.wish(node) is Wish.MUST_RECOMPUTE or self._is_cheap(members, results),
+            cheap=facts.wish(node) is Wish.MUST_RECOMPUTE or self._is_cheap(node, reads, results),
             name=node.name,
         )
         self.ops.append(op)
         self.op_nodes.append(node)
-        return len(self.ops) - 1
 
-    def _add_marker(self, returned: list[object], epilogue: list[fx.Node], op: Op) -> None:
-        reads = dict.fromkeys(op.reads)
+    def _add_marker(self, op: Op, returned: list[object], epilogue: list[fx.Node], in_backward: bool) -> None:
+        reads = dict.fromkeys(op.reads, 0)
         for write in epilogue:
-            reads |= self._inputs(write.all_input_nodes, write).touched
-        reads |= self._inputs(_nodes(returned), None).touched
+            reads |= self.buffers.reads(write.all_input_nodes, write, in_backward).touched
+        reads |= self.buffers.reads(
+            (n for n in returned if isinstance(n, fx.Node)), None, in_backward
+        ).touched
         self.ops.append(replace(op, reads=tuple(reads), once=True, required=True))
         self.op_nodes.append(None)
 
-    def _add_buffer(self, buffer: Buffer, node: fx.Node) -> int:
-        self.buffers.append(buffer)
-        self.buffer_nodes.append(node)
-        return len(self.buffers) - 1
-
-    def _add_result(self, result: fx.Node, maker: fx.Node | None) -> int:
-        facts, size = self.facts, self.ruler.node(result)
-        savable = maker is None or not facts.can_repeat(maker) or result in facts.region_inputs
-        if not savable and maker is not None:
-            # The caller may change an output that eager would not have saved.
-            exposed = result in self.returned and result not in facts.eagerly_saved
-            wished = facts.wish(maker) is Wish.MUST_RECOMPUTE and facts.wish(result) is not Wish.MUST_SAVE
-            savable = not exposed and not wished
-        kind = Kind.OUTPUT if result in self.returned else Kind.TEMPORARY
-        traffic = size / self.ruler.profile.bandwidth * self.ruler.fused
-        foldable = self.ruler.fused and is_elementwise(result.target)
-        buffer = Buffer(size, kind, savable, traffic, foldable, result.name)
-        self.buffer_of[result] = self._add_buffer(buffer, result)
-        return self.buffer_of[result]
-
-    def _inputs(self, sources: Iterable[fx.Node], reader: fx.Node | None) -> _Inputs:
-        found = _Inputs()
-        waiting = [(source, reader, self._bytes_read(source, reader)) for source in sources]
-        seen: set[tuple[fx.Node, fx.Node | None]] = set()
-        for source, reader, size in waiting:
-            if (source, reader) in seen:
-                continue
-            seen.add((source, reader))
-            if source not in self.derived:
-                self._note_read(found, source, reader, size)
-            elif source not in self.calls:
-                waiting += [(inner, reader, size) for inner in source.all_input_nodes]
-            elif source not in found.folded:
-                found.folded.append(source)
-                waiting += [
-                    (inner, source, self._bytes_read(inner, source)) for inner in source.all_input_nodes
-                ]
-        return found
-
-    def _note_read(self, found: _Inputs, source: fx.Node, reader: fx.Node | None, size: int) -> None:
-        buffer = self.buffer_of.get(source)
-        if buffer is not None:
-            found.touched[buffer] = max(found.touched.get(buffer, 0), size)
-            if reader is not None and 2 * size <= self.buffers[buffer].size:
-                self.read_in_part.add(buffer)
-            return
-        found.other_bytes += size
-        # The forward's own outputs are read before anything can change.
-        if (reader is not None or self.boundary) and self.facts.is_stale(source, reader):
-            if source not in self.snapshots:
-                self.snapshots[source] = self._add_buffer(
-                    Buffer(self.ruler.copy(source), Kind.SNAPSHOT), source
-                )
-            found.touched.setdefault(self.snapshots[source], 0)
-        elif reader in self.facts.backward and source.op == "placeholder" and ops.tensors_of(source):
-            found.live_inputs.add(source)
-
-    def _bytes_read(self, source: fx.Node, reader: fx.Node | None) -> int:
-        if reader is None or len(tensors := ops.tensors_of(source)) != 1:
-            return 0
-        return bytes_read(self.calls[reader], tensors[0], self.ruler.sizes)
-
-    def _stays_in_backward(self, node: fx.Node, results: list[fx.Node], inputs: _Inputs) -> bool:
+    def _stays_in_backward(self, node: fx.Node, results: list[fx.Node], reads: Reads) -> bool:
         """Pure work of the backward that needs no gradient may otherwise run early."""
         facts = self.facts
         if node not in facts.backward:
             return False
         # A gradient made early would be a saved tensor, which autograd then adds into.
-        if facts.is_ordered(node) or not self.gradient_bases.isdisjoint(results):
+        if facts.is_ordered(node) or not facts.gradient_bases.isdisjoint(results):
             return True
-        may_change = inputs.live_inputs - (facts.differentiated.keys() - facts.written_in_backward)
-        recomputes = any(facts.wish(member) is Wish.MUST_RECOMPUTE for member in inputs.folded)
-        return bool(may_change) or recomputes or not all(self.buffers[b].savable for b in inputs.touched)
+        may_change = any(
+            n not in facts.differentiated or n in facts.written_in_backward for n in reads.live_inputs
+        )
+        recomputes = any(facts.wish(member) is Wish.MUST_RECOMPUTE for member in reads.folded)
+        return may_change or recomputes or not all(self.buffers.all[b].savable for b in reads.touched)
 
-    def _seconds(self, members: list[fx.Node], inputs: _Inputs, fusible: bool) -> float:
-        profile, call = self.ruler.profile, self.calls[members[0]]
-        moved = sum(inputs.touched.values()) + inputs.other_bytes + sum(r.nbytes for r in call.results)
-        is_draw = self.facts.nature[members[0]] is Nature.DRAW
-        compute = sum(compute_seconds(self.calls[m], profile, is_draw and m is members[0]) for m in members)
+    def _seconds(self, node: fx.Node, reads: Reads, fusible: bool) -> float:
+        profile, call = self.ruler.profile, self.calls[node]
+        moved = sum(reads.touched.values()) + reads.other_bytes + sum(r.nbytes for r in call.results)
+        compute = compute_seconds(call, profile, draws=self.facts.nature[node] is Nature.DRAW)
+        compute += sum(compute_seconds(self.calls[member], profile, draws=False) for member in reads.folded)
         if call.flops() and profile.is_gpu:  # A GPU loads the next block while it multiplies.
             return profile.launch + max(compute, moved / profile.bandwidth)
         return profile.launch * (0.5 if fusible else 1) + compute + moved / profile.bandwidth
 
-    def _overwritable(self, node: fx.Node, inputs: _Inputs) -> tuple[int, ...]:
-        """Inductor writes an elementwise result over an input of the same layout that dies there."""
-        if not ops.is_pointwise(node.target) or len(self.calls[node].results) != 1:
-            return ()
-        result = self.calls[node].results[0]
-        bases = (
-            base_of(source)
-            for member in (node, *inputs.folded)
-            if ops.is_pointwise(member.target)
-            for source in member.all_input_nodes
-            if _has_layout(source, result, self.ruler.sizes)
-            and self.ruler.node(base_of(source)) == self.ruler.node(node)
-        )
-        candidates = (self.buffer_of[base] for base in bases if base in self.buffer_of)
-        return tuple(
-            {b: None for b in candidates if b in inputs.touched and self.buffers[b].kind is Kind.TEMPORARY}
-        )
-
-    def _is_cheap(self, members: list[fx.Node], results: list[fx.Node]) -> bool:
-        facts = self.facts
-        if not facts.region_inputs.isdisjoint(results) or facts.nature[members[0]] is not Nature.PURE:
+    def _is_cheap(self, node: fx.Node, reads: Reads, results: list[fx.Node]) -> bool:
+        if not self.facts.region_inputs.isdisjoint(results) or self.facts.nature[node] is not Nature.PURE:
             return False
-        return all(is_elementwise(m.target) and "inductor_rand" not in self.calls[m].name for m in members)
+        calls = (self.calls[member] for member in (node, *reads.folded))
+        return all(is_elementwise(call.target) and "inductor_rand" not in call.name for call in calls)
 
-    def _with_stored_ops_dear(self) -> list[Op]:
-        """A result that a library call reads in the backward is written out anyway, so its repeat is not free."""
+    def _with_stored_ops_dear(self) -> Iterator[Op]:
+        """What a library call reads in the backward is written out anyway, so its repeat is not free."""
         stored = {
             buffer
             for op, node in zip(self.ops, self.op_nodes, strict=True)
-            if node in self.facts.backward and not _fuses_in_principle(node)
+            if node in self.facts.backward and not is_elementwise(node.target) and not is_fusible(node.target)
             for buffer in op.reads
-            if self.buffers[buffer].savable
+            if self.buffers.all[buffer].savable
         }
-        return [
-            replace(op, cheap=False) if op.cheap and op.writes and stored.issuperset(op.writes) else op
-            for op in self.ops
-        ]
-
-
-def _fuses_in_principle(node: fx.Node) -> bool:
-    return is_elementwise(node.target) or is_fusible(node.target)
-
-
-def _has_layout(node: fx.Node, wanted: Layout, sizes: Sizes) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and Layout.of(value, sizes) == wanted
-
-
-def _nodes(values: Iterable[object]) -> list[fx.Node]:
-    return [value for value in values if isinstance(value, fx.Node)]
+        return (
+            replace(op, cheap=False) if op.cheap and stored.issuperset(op.writes) else op for op in self.ops
+        )

@@ -44,14 +44,18 @@ def folded_nodes(facts: Facts, calls: dict[fx.Node, Call]) -> set[fx.Node]:
         stage[node] = library_calls, node in facts.backward, node in facts.needs_tangent
         for source in node.all_input_nodes:
             readers.setdefault(base_of(source), set()).add(node)
-    returned = {base_of(node) for node in (*facts.outputs, *facts.gradients) if isinstance(node, fx.Node)}
 
     held: dict[fx.Node, dict[fx.Node, int]] = {}
     """For each folded node, the bytes of each tensor that has to exist for it."""
     work: dict[fx.Node, float] = {}
     for node, call in calls.items():
         users = readers.get(node, ())
-        if node in returned or not _can_fold(node, facts) or not all(_can_absorb(u, facts) for u in users):
+        if (
+            node in facts.returned
+            or node in facts.gradient_bases
+            or not _can_fold(node, facts)
+            or not all(_can_absorb(u, facts) for u in users)
+        ):
             continue
         sources = [base_of(source) for source in node.all_input_nodes]
         needs: dict[fx.Node, int] = {}

@@ -16,6 +16,7 @@ class Facts:
         self.nodes = [node for node in graph.nodes if node.op != "output"]
         returned = aot.outputs_of(graph)
         self.outputs, self.gradients = returned[:num_fwd_outputs], returned[num_fwd_outputs:]
+        self.returned, self.gradient_bases = _bases(self.outputs), _bases(self.gradients)
         self.nature = {node: nature_of(node) for node in self.nodes}
         self.differentiated = aot.differentiated_inputs(graph, num_fwd_outputs)
         self.writes = {node: bases for node in self.nodes if (bases := _written_bases(node))}
@@ -83,6 +84,10 @@ class Facts:
         is_copy = node.target is torch.ops.aten.copy_.default
         is_unread = all(user.op == "output" or user in self.writes for user in node.users)
         return is_copy and is_unread and all(base.op == "placeholder" for base in self.writes[node])
+
+
+def _bases(values: list[object]) -> set[fx.Node]:
+    return {base_of(value) for value in values if isinstance(value, fx.Node)}
 
 
 def _is_tensor(node: fx.Node) -> bool:

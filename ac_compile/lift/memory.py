@@ -60,6 +60,13 @@ class Ruler:
         layout = Layout.of(node.meta["val"], self.sizes)
         return self.profile.allocated(layout.span * layout.dtype.itemsize) * (layout.device == self.device)
 
+    def is_laid_out_anew(self, source: fx.Node, reader: fx.Node) -> bool:
+        """Inductor gives a convolution a channels-last copy of a graph input, and saves that copy."""
+        if not self.fused or "convolution" not in ops.name_of(reader.target):
+            return False
+        layouts = [Layout.of(tensor, self.sizes) for tensor in ops.tensors_of(source)]
+        return any(_strides(layout) != _strides(_channels_last(layout)) for layout in layouts)
+
     def scratch(self, node: fx.Node, call: Call) -> int:
         if ops.is_higher_order(node.target):
             inner = max((self._peak_in_order(module.graph) for module in ops.subgraphs(node)), default=0)
@@ -114,7 +121,7 @@ def _strides(layout: Layout) -> list[int]:
     return [stride for size, stride in zip(layout.shape, layout.strides, strict=True) if size != 1]
 
 
-def _channels_last(value: object) -> object:
+def _channels_last(value: Any) -> Any:
     if not isinstance(value, Layout) or len(value.shape) != 4:
         return value
     return replace(value, strides=Layout.dense(value.shape, (1, 3, 2, 0), value.dtype, value.device).strides)

@@ -240,7 +240,8 @@ class State {
       if (info.kind == SNAPSHOT && !saved) continue;
       if (info.foldable && death != birth && !stored) {  // It never leaves the registers.
         out.fused_time += info.traffic;
-        continue;
+        // But it stands for the memory of an input that it may have taken over, and passes that on.
+        if (problem.ops[info.producer].overwrites.empty()) continue;
       }
       // An input cannot be overwritten while another result of the same loop still needs it.
       const Ids& targets = problem.ops[runs[death].op].overwrites;
