@@ -31,6 +31,10 @@ def has_lowering(target: Any) -> bool:
     return target in lowerings and target not in fallbacks
 
 
+def prefers_channels_last(module: fx.GraphModule) -> bool:
+    return bool(GraphLowering.decide_layout_opt(module, is_inference=False))
+
+
 def mark_buffer(node: fx.Node) -> None:
     """The plan computes this value here, and not where it is read."""
     node.meta[_BUFFER] = True
@@ -110,7 +114,9 @@ def wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
 
 
 @contextmanager
-def holding_order(key: str, is_library_call: Callable[[fx.Node], bool]) -> Iterator[None]:
+def holding_order(
+    key: str, is_library_call: Callable[[fx.Node], bool], channels_last: bool
+) -> Iterator[None]:
     """Left alone, Inductor defers elementwise work, fuses it with distant twins, and reorders."""
     outliving: dict[fx.Graph, set[fx.Node]] = {}
     stages: dict[Any, list[int]] = {}
@@ -150,6 +156,8 @@ def holding_order(key: str, is_library_call: Callable[[fx.Node], bool]) -> Itera
         wrapped(GraphPatternEntry, "apply", apply_pattern),
         wrapped(LoweringPatternEntry, "apply", apply_pattern),
         config.patch(custom_partitioner_fn=CacheKey(key), reorder_for_peak_memory=False),
+        # Inductor would decide for each pass by the convolutions in it, and copy between the layouts.
+        config.patch(layout_optimization=channels_last, force_layout_optimization=channels_last),
         wrapped(GraphLowering, "run_node", run_node),
         wrapped(Scheduler, "fuse_nodes", fuse_nodes),
         wrapped(Scheduler, "can_fuse", can_fuse),

@@ -28,6 +28,7 @@ class Step:
     """The bytes of the incoming gradients."""
     handover: int
     """The bytes that autograd may need on top of the gradients as it stores them."""
+    channels_last: bool
     version: str
 
 
@@ -82,7 +83,9 @@ def _compile(
         outputs = [held.get(getattr(value, "name", ""), {}) for value in aot.outputs_of(module.graph)]
         return inductor.compile_inner(module, inputs, **options), Reading(0, outputs)
     with (
-        inductor.holding_order(hashlib.sha256(repr(key).encode()).hexdigest(), _is_library_call),
+        inductor.holding_order(
+            hashlib.sha256(repr(key).encode()).hexdigest(), _is_library_call, step.channels_last
+        ),
         wrapper.reading(new_ledger),
     ):
         compiled = inductor.compile_inner(module, inputs, **options)

@@ -114,6 +114,7 @@ class _Partition(aot.PartitionerBase):
             saved=tuple(aot.saved_inputs(forward.graph, backward.graph, num_fwd_outputs)),
             incoming=problem.size_of(problem.ops[problem.boundary].writes),
             handover=problem.ops[-1].scratch,
+            channels_last=lifted.ruler.channels_last,
             version=environment_key(),
         )
         return forward, backward

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from .._torch import aot, ops
+from .._torch.inductor import prefers_channels_last
 from .._torch.symbols import Sizes
 from ..compilers.calls import Call
 from ..compilers.devices import Profile, profile_of
@@ -61,7 +62,10 @@ def lift(joint: fx.GraphModule, num_fwd_outputs: int, sizes: Sizes, target: Targ
     facts = Facts(joint.graph, num_fwd_outputs, tags, target.replays)
     device = main_device(joint.graph)
     known = real_layouts(facts.nodes, sizes, device) if target.probes and not target.fused else {}
-    ruler = Ruler(sizes, device, target.profile or profile_of(device), target.fused, target.probes, known)
+    channels_last = target.fused and prefers_channels_last(joint)
+    ruler = Ruler(
+        sizes, device, target.profile or profile_of(device), target.fused, channels_last, target.probes, known
+    )
     return _Builder(facts, ruler).build(joint)
 
 

@@ -33,6 +33,8 @@ class Ruler:
     device: torch.device
     profile: Profile
     fused: bool
+    channels_last: bool
+    """Inductor will run convolutions in that layout."""
     probes: bool
     known: dict[fx.Node, Any]
     """Layouts that were seen on real tensors."""
@@ -62,7 +64,7 @@ class Ruler:
 
     def is_laid_out_anew(self, source: fx.Node, reader: fx.Node) -> bool:
         """Inductor gives a convolution a channels-last copy of a graph input, and saves that copy."""
-        if not self.fused or "convolution" not in ops.name_of(reader.target):
+        if not self.channels_last or "convolution" not in ops.name_of(reader.target):
             return False
         layouts = [Layout.of(tensor, self.sizes) for tensor in ops.tensors_of(source)]
         return any(_strides(layout) != _strides(_channels_last(layout)) for layout in layouts)
@@ -76,8 +78,8 @@ class Ruler:
             return inner
         if not self.probes or (self.fused and is_fusible(node.target)):
             return 0
-        if self.fused and "convolution" in call.name:
-            call = call.map(_channels_last)  # Inductor's choice for convolutions.
+        if self.channels_last and "convolution" in call.name:
+            call = call.map(_channels_last)
         return probe(call, self.device).scratch
 
     def handover(self, gradients: dict[fx.Node, fx.Node], taken: Iterable[fx.Node]) -> int:

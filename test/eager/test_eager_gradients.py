@@ -91,7 +91,7 @@ def written_through_out_and_foreach(x, w, buffer):
 @program
 def written_operand_aliases_another(x, w, buffer):
     a, b = buffer.exp(), buffer.cos()
-    torch._foreach_add_([a, b], [b, a])
+    torch._foreach_add_([a, b], [b.t(), a])  # With equal strides CUDA adds both at once, and races.
     a[0].copy_(a[1])
     return (x * a).sin() * (w * b)
 
