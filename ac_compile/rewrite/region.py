@@ -108,7 +108,9 @@ class Region:
         """Leave out the views at its edges, which would be taken once a tile for nothing."""
         views = sorted(filter(ops.is_view, self.splits), key=position.__getitem__)
         for view in views:
-            if not self.reads_tile(view, view.args[0]):
+            # An expand stays, so that what is sliced is its small input.
+            is_expand = nodes.name_of(view) == "expand" and self.splits[view].inputs
+            if not is_expand and not self.reads_tile(view, view.args[0]):
                 del self.splits[view]
         for view in reversed(views):
             if view in self.splits and not self._feeds_a_tile(view):

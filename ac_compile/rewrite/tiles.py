@@ -34,7 +34,9 @@ class Tiles:
         shape = shape_of(tensor)
         return with_size(shape, axis.dim, axis.outer * self.length(axis, tile) * _inner(shape, axis))
 
-    def cut(self, builder: Builder, whole: fx.Node, axis: Axis, tile: int) -> fx.Node:
+    def cut(
+        self, builder: Builder, whole: fx.Node, axis: Axis, tile: int, *, copies: bool = False
+    ) -> fx.Node:
         tensor = nodes.value_of(whole)
         shape, wanted = shape_of(tensor), self.shape(tensor, axis, tile)
         if nodes.is_constant(whole):
@@ -42,10 +44,11 @@ class Tiles:
         inner = _inner(shape, axis)
         start = self.start(tile) * inner
         bounds = builder.shape([start, start + self.length(axis, tile) * inner])
+        take = aten.slice_copy.Tensor if copies else aten.slice.Tensor
         if axis.outer == 1:
-            return builder.call(aten.slice.Tensor, whole, axis.dim, *bounds)
+            return builder.call(take, whole, axis.dim, *bounds)
         unfolded = builder.reshape(whole, _unfolded(shape, axis))
-        return builder.reshape(builder.call(aten.slice.Tensor, unfolded, axis.dim + 1, *bounds), wanted)
+        return builder.reshape(builder.call(take, unfolded, axis.dim + 1, *bounds), wanted)
 
     def join(self, builder: Builder, pieces: list[fx.Node], axis: Axis, shape: list[Size]) -> fx.Node:
         if axis.outer == 1:

@@ -22,6 +22,12 @@ aten = torch.ops.aten
 _RESULT_SHAPES = ("size", "input_sizes")
 """Parameters that spell out the shape of the result."""
 _PRODUCTS = {2: (aten.mm.default, aten.addmm.default), 3: (aten.bmm.default, aten.baddbmm.default)}
+_MATMULS = ("mm", "bmm", "addmm", "baddbmm")
+_MANY_TILES = 4
+_SMALL = 16
+"""An input is small if the loop's largest result is this many times its size."""
+_PAIRED_BYTES = 2**16
+"""Adding in pairs holds a few terms at once, so larger ones are added in a chain."""
 _TO_THE_END = 2**63 - 1
 
 
@@ -32,7 +38,7 @@ def unroll(builder: Builder, region: Region, tiles: Tiles, scale: Scale) -> None
         region = region.bridged(window)
     planned = [(window[-1], loops(window, region, scale)) for window in windows]
     originals = [node for window in windows for node in window if node in region]
-    unroller = _Unroller(builder, region, tiles)
+    unroller = _Unroller(builder, region, tiles, scale)
     for last, found in planned:
         anchor = last.next
         builder.place_before(anchor)
@@ -47,23 +53,51 @@ def unroll(builder: Builder, region: Region, tiles: Tiles, scale: Scale) -> None
 
 
 class _Unroller:
-    def __init__(self, builder: Builder, region: Region, tiles: Tiles) -> None:
-        self.builder, self.region, self.tiles = builder, region, tiles
+    def __init__(self, builder: Builder, region: Region, tiles: Tiles, scale: Scale) -> None:
+        self.builder, self.region, self.tiles, self.scale = builder, region, tiles, scale
         self.needed = region.needed_whole()
         self.wholes: dict[fx.Node, fx.Node] = {}
         self.pieces: list[dict[fx.Node, fx.Node]] = [{} for _ in range(tiles.count)]
-        self.totals: dict[fx.Node, fx.Node] = {}
+        self.totals: dict[fx.Node, list[fx.Node]] = {}
         self.slices: dict[tuple[fx.Node, Axis], fx.Node] = {}
 
     def run(self, loop: Loop) -> None:
+        copied = self._worth_copying(loop)
         for tile in range(self.tiles.count):
             self.slices = {}
+            for (value, axis), reader in copied.items():
+                self.builder.imitate(reader, tagged=False)
+                self.slices[value, axis] = self.tiles.cut(self.builder, value, axis, tile, copies=True)
             for node in loop.body:
                 self.pieces[tile][node] = self._piece(node, tile)
         for node in loop.body:
             if node in self.needed:
                 self.builder.imitate(node)
                 self.wholes[node] = self._whole(node)
+
+    def _worth_copying(self, loop: Loop) -> dict[tuple[fx.Node, Axis], fx.Node]:
+        """Small inputs such as labels, each with its first reader.
+
+        Inductor writes a view's offset into the kernel, so each tile would compile its own. With a
+        copy they all share one.
+        """
+        small = max(map(self.scale.computed_bytes, loop.body), default=0) / _SMALL
+        copied: dict[tuple[fx.Node, Axis], fx.Node] = {}
+        if self.tiles.count < _MANY_TILES:
+            return copied
+        for op in (
+            node for node in loop.body if node in self.region.splits and name_of(node) not in _MATMULS
+        ):
+            operands = nodes.operands(op)
+            for slot, axis in self.region.splits[op].inputs.items():
+                value = operands[slot]
+                if (
+                    value not in self.region
+                    and self.scale.bytes(value) <= small
+                    and is_dense(value_of(value))
+                ):
+                    copied.setdefault((value, axis), op)
+        return copied
 
     def _piece(self, node: fx.Node, tile: int) -> fx.Node:
         split = self.region.splits[nodes.producer(node)]
@@ -74,14 +108,14 @@ class _Unroller:
             self.builder.imitate(node, tagged=False)
             changes = self._operands(node, split, tile)
             self.builder.imitate(node)
-            if node in self.totals and name_of(node) in ("mm", "bmm", "addmm", "baddbmm"):
+            if node in self.totals and name_of(node) in _MATMULS:
                 return self._add_product(node, changes)
             piece = self._apply(node, split, changes, tile)
         if not nodes.is_tensor(node):
             return piece
         if split.is_mean:
             piece = self._weighted(piece, node, next(iter(split.inputs.values())), tile)
-        return self._add(node, piece) if self.region.part(node) is Whole.SUM else piece
+        return self._add(node, piece, tile) if self.region.part(node) is Whole.SUM else piece
 
     def _operands(self, node: fx.Node, split: Split, tile: int) -> dict[str, Any]:
         given = nodes.arguments(node)
@@ -137,12 +171,17 @@ class _Unroller:
             call(aten.div.Tensor, wide, self.builder.size(axis.rows)), value_of(piece).dtype
         )
 
-    def _add(self, node: fx.Node, term: fx.Node) -> fx.Node:
-        if node in self.totals:
-            self.totals[node] = self.builder.call(aten.add.Tensor, self.totals[node], term)
-        else:
-            self.totals[node] = self.builder.cast(term, _wide(node))
-        return self.totals[node]
+    def _add(self, node: fx.Node, term: fx.Node, tile: int) -> fx.Node:
+        """Small terms are added in pairs, as `sum` does: a long chain would round more."""
+        in_pairs = name_of(node) not in _MATMULS and self.scale.bytes(node) <= _PAIRED_BYTES
+        waiting = self.totals.setdefault(node, [])
+        if in_pairs or not waiting:
+            term = self.builder.cast(term, _wide(node))
+        done = tile + 1
+        while waiting and (not in_pairs or done % 2 == 0 or tile == self.tiles.count - 1):
+            term, done = self.builder.call(aten.add.Tensor, waiting.pop(), term), done // 2
+        waiting.append(term)
+        return term
 
     def _add_product(self, node: fx.Node, changes: dict[str, Any]) -> fx.Node:
         """A later term of a matmul along the rows. The first one has brought the bias."""
@@ -151,11 +190,11 @@ class _Unroller:
         alpha = nodes.arguments(node).get("alpha", 1)
         options = {} if alpha == 1 else {"alpha": alpha}
         if value_of(left).dtype == _wide(node):
-            total = self.builder.call(accumulate, self.totals[node], left, right, **options)
+            total = self.builder.call(accumulate, self.totals[node][0], left, right, **options)
         else:
             term = self.builder.call(product, left, right)
-            total = self.builder.call(aten.add.Tensor, self.totals[node], term, **options)
-        self.totals[node] = total
+            total = self.builder.call(aten.add.Tensor, self.totals[node][0], term, **options)
+        self.totals[node] = [total]
         return total
 
     def _whole(self, node: fx.Node) -> fx.Node:
@@ -172,7 +211,7 @@ class _Unroller:
             shape = with_size(shape_of(value_of(pieces[0])), axis.dim, length)
             joined = self.tiles.join(self.builder, pieces, axis, shape)
         else:
-            joined = self.builder.cast(self.totals[node], value.dtype)
+            joined = self.builder.cast(self.totals[node][0], value.dtype)
             if is_dense(value_of(joined), order):
                 return joined
             joined = self.builder.permute(joined, order)

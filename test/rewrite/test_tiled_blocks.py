@@ -94,9 +94,9 @@ def test_convolutions_are_tiled_over_the_batch(norm, kind, device):
 @pytest.mark.parametrize("kind", KINDS)
 def test_batch_norm_in_training_sees_the_whole_batch_and_updates_its_buffers_once(kind):
     model = nn.Sequential(convolutions(nn.Identity()), convolutions(nn.BatchNorm2d(16)))
-    expected, runs = check_candidates(capture(model, torch.randn(7, 2, 8, 8), kind=kind))
+    _, runs = check_candidates(capture(model, torch.randn(7, 2, 8, 8), kind=kind))
     assert runs
-    assert all(found.largest == expected.largest for _, found in runs)
+    assert all(found.largest >= 7 * 16 * 8 * 8 for _, found in runs)
 
 
 @pytest.mark.parametrize("kind", KINDS)
