@@ -123,9 +123,10 @@ def _run_training(graph: Graph, *args: Any) -> Sequence[Any]:
 
 
 def _run_inference(module: fx.GraphModule, run: Callable[..., Any], *args: Any) -> Any:
-    """A graph with no backward has no plan. Run op by op, its memory is seen as eager code's is."""
     step = current.get()
-    return module.forward(*args) if step and step.recorder and not dynamo.is_tracing() else run(*args)
+    if step and step.recorder and not dynamo.is_tracing():
+        return step.recorder.inference(module.forward, run, args)
+    return run(*args)
 
 
 def _admitted(graph: Graph, variant: Variant, args: Sequence[Any]) -> Variant:

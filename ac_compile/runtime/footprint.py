@@ -20,8 +20,10 @@ from .._torch import parallel, watching
 from .._torch.eager_dispatch import inside_custom_function
 from .._torch.eager_tensors import plain_parts
 from .._torch.ops import leaves
+from . import generators
 from .sharded import Sharding
 from .sharing import Surroundings
+from .spared import versions_of
 
 # The caller's loss and its gradient, which are held all through the backward.
 SCALARS, SCALAR_BYTES = 4, 8
@@ -92,6 +94,23 @@ class Recorder:
         self._link([tensor for tensor in inputs if tensor.requires_grad], results)
         self._add_event(0, 0)
 
+    def inference(
+        self, by_operator: Callable[..., Any], compiled: Callable[..., Any], args: Sequence[Any]
+    ) -> Any:
+        """A graph with no backward has no plan. Run op by op, its memory is seen as eager code's is."""
+        with self.watcher.paused():
+            states, versions = generators.states_for(args), versions_of(args)
+        results = by_operator(*args)
+        with self.watcher.paused():
+            # Inductor draws in its own way, so the compiled graph has the last word where it can run again.
+            if not generators.have_moved(states) or versions_of(args) != versions:
+                return results
+            del results
+            generators.restore(states)
+            results = compiled(*args)
+            self._operator(args, results)
+        return results
+
     def alone(self) -> Footprint:
         """For a model that is one graph, whose plan counts all that the step returns."""
         return Footprint(np.zeros(3, np.int64), np.array([0, self._live, 0]), (1,))
@@ -146,7 +165,8 @@ class Recorder:
         arriving = sum(map(self._bytes, results)) if sources or in_region else 0
         hands_on = not made and arriving == fixed + flowing  # As a view of the whole tensor does.
         own = flowing if hands_on or not arriving else flowing + arriving + FORMULA_TEMPORARIES * made
-        self._add_event(fixed, own + self._replayed)
+        # Even with no backward, a kernel may work in a buffer as large as its result.
+        self._add_event(fixed, max(own, made) + self._replayed)
 
     def _add_event(self, fixed: int, growing: int) -> None:
         self._fixed.append(fixed)

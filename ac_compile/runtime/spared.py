@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._torch import aot, watching
+from .._torch import watching
 from .._torch.eager_dispatch import backward_retains_graph
 from .._torch.eager_tensors import version
+from . import generators
 
 Rerun = Callable[[Sequence[Any], set[int]], Sequence[Any]]
 """Runs the graph on these arguments, with at least these outputs differentiable."""
@@ -47,19 +48,18 @@ class _Call:
     def __init__(self, rerun: Rerun, args: Sequence[Any], spared: list[int], draws: bool) -> None:
         self.rerun, self.spared = rerun, spared
         self.args: Sequence[Any] | None = args
-        self.versions = _versions(args)
-        devices = {torch.device("cpu"), *(arg.device for arg in args if isinstance(arg, Tensor))}
-        self.states = {device: aot.generator_state(device) for device in devices if draws}
+        self.versions = versions_of(args)
+        self.states = generators.states_for(args) if draws else {}
 
     def gradients(self, incoming: dict[int, Tensor]) -> Sequence[Tensor | None]:
         args = [arg.detach().requires_grad_() if _needs_grad(arg) else arg for arg in self._unchanged_args()]
-        present = {device: aot.generator_state(device) for device in self.states}
+        present = generators.states_for(args) if self.states else {}
         try:
-            _set_states(self.states)
+            generators.restore(self.states)
             with torch.enable_grad():
                 outputs = self.rerun(args, set(incoming))
         finally:
-            _set_states(present)
+            generators.restore(present)
         self.release()
         results, sources = [outputs[index] for index in incoming], list(filter(_needs_grad, args))
         return torch.autograd.grad(results, sources, list(incoming.values()), allow_unused=True)
@@ -74,7 +74,7 @@ class _Call:
                 "Trying to backward through the graph a second time, after its saved tensors were freed. "
                 "Pass retain_graph=True to the first backward."
             )
-        if _versions(self.args) != self.versions:
+        if versions_of(self.args) != self.versions:
             raise RuntimeError(
                 "An input or parameter needed for gradient computation has been modified by an inplace "
                 "operation since the forward. Run the backward before changing it."
@@ -109,13 +109,5 @@ def _is_among(tensor: Tensor, args: Sequence[Any]) -> bool:
     return any(tensor is arg for arg in args)
 
 
-def _versions(args: Sequence[Any]) -> list[int]:
+def versions_of(args: Sequence[Any]) -> list[int]:
     return [version(arg) for arg in args if isinstance(arg, Tensor)]
-
-
-def _set_states(states: dict[torch.device, Tensor]) -> None:
-    for device, state in states.items():
-        if device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)

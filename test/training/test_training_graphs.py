@@ -50,6 +50,19 @@ def test_lengths_may_change_without_using_up_recompiles(device):
     assert peaks[2] > 0.8 * budget
 
 
+def test_a_frozen_block_counts_and_draws_once():
+    model = Stack(depth=2, dropout=0.3)
+    model.blocks[0].requires_grad_(False)
+    model.blocks[1] = nn.Linear(16, 1)
+    with pytest.raises(ac_compile.BudgetError) as refusal:
+        ac_compile.compile(model, 1000, blocks=Block, **EXACT)(rows())
+    batches = [(rows(),)] * 2
+    _, expected = train(copy.deepcopy(model), batches)
+    peaks, found = train(ac_compile.compile(model, refusal.value.floor, blocks=Block, **EXACT), batches)
+    assert max(peaks) <= refusal.value.floor
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_share_is_of_the_whole_step():
     model, batches = Stack(), [(rows(),)] * 2
     usual = train(ac_compile.compile(model, blocks=Block, **EXACT), batches)[0][0]

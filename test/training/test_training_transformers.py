@@ -63,18 +63,14 @@ def test_trainer_with_lora_gives_an_unbudgeted_runs_losses(tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
     model = peft.get_peft_model(gpt2(layers=1)[0], config)
-    plain = copy.deepcopy(model)
-    plain.compile(backend="aot_eager", dynamic=True)
-    expected, *_ = losses_with_trainer(plain, tmp_path)
+    plain = ac_compile.compile(copy.deepcopy(model), **EXACT)
+    expected, reference, _ = losses_with_trainer(plain, tmp_path)
     with ac_compile.record_plans() as plans:
-        found, trainer, dataset = losses_with_trainer(
-            ac_compile.compile(model, "min", dynamic=True, **EXACT), tmp_path
-        )
+        found, trainer, dataset = losses_with_trainer(ac_compile.compile(model, "min", **EXACT), tmp_path)
     assert found == expected and len(found) == 30
     assert plans[-1].recomputed
 
-    assert trainer.evaluate(dataset[:4])["eval_loss"] < found[0]
-    plain._compiled_call_impl = None
+    assert trainer.evaluate(dataset[:4])["eval_loss"] == reference.evaluate(dataset[:4])["eval_loss"]
     prompt = {"input_ids": dataset[0]["input_ids"][None, :4], "max_new_tokens": 3, "pad_token_id": 0}
     assert torch.equal(model.eval().generate(**prompt), plain.eval().generate(**prompt))
     model.save_pretrained(tmp_path)
