@@ -29,7 +29,7 @@ _TERMS = {
         "mm bmm": ["self", "mat2"],
         "addmm": ["self mat1", "self mat2"],
         "baddbmm": ["self batch1", "self batch2"],
-        "cat": ["tensors"],
+        "cat stack": ["tensors"],
         "copy": ["src"],
         "masked_fill constant_pad_nd": ["self value"],
         "scatter scatter_add slice_scatter select_scatter": ["self src value"],

@@ -12,7 +12,7 @@ from ac_compile.rewrite.builder import Builder, evaluate
 from ac_compile.rewrite.nodes import arguments, name_of, value_of
 from ac_compile.rewrite.rules import MEAN, NO_REDUCTION
 from ac_compile.rewrite.sizes import is_computable, is_dense, shape_of
-from ac_compile.rewrite.splits import is_reshape
+from ac_compile.rewrite.splits import MOST_DROPPED_ROWS, is_reshape
 
 aten = torch.ops.aten
 _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
@@ -138,6 +138,22 @@ def _fill(builder: Builder, node: fx.Node) -> None:
         node.replace_all_uses_with(builder.full(shape_of(value), _FILLS[name_of(node)], value))
 
 
+def _padding(builder: Builder, node: fx.Node) -> None:
+    """A few constant rows joined to the end, as Inductor aligns a matmul, are a padding."""
+    given, rank = arguments(node), value_of(node).dim()
+    if len(given["tensors"]) != 2 or not nodes.is_constant(given["tensors"][1]):
+        return
+    (source, filler), dim = given["tensors"], given["dim"] % rank
+    is_alike = all(
+        (value_of(n).dim(), value_of(n).dtype) == (rank, value_of(node).dtype) for n in (source, filler)
+    )
+    if is_alike and isinstance(added := shape_of(value_of(filler))[dim], int) and added <= MOST_DROPPED_ROWS:
+        pad = [0] * (2 * (rank - dim) - 1) + [added]
+        padded = builder.contiguous(builder.call(aten.constant_pad_nd.default, source, pad, filler.args[1]))
+        if _layout(padded) == _layout(node):
+            node.replace_all_uses_with(padded)
+
+
 def _likelihood_by_rows(builder: Builder, node: fx.Node) -> None:
     """The total weight comes from the labels alone, so that a tile's gradient need not wait for the rest."""
     given, call = arguments(node), builder.call
@@ -193,6 +209,7 @@ def _picks_one_in_each_row(given: dict, shape: list) -> bool:
 
 
 _RESPELLINGS = {
+    "cat": _padding,
     **dict.fromkeys(_FILLS, _fill),
     **dict.fromkeys(("sym_size", "sym_numel"), _size_from_inputs),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), _likelihood_by_rows),

@@ -118,7 +118,7 @@ def _padding(node: fx.Node) -> Iterator[Way]:
     return _except(node, padded)
 
 
-@_rule("select unbind select_backward select_scatter")
+@_rule("select unbind stack select_backward select_scatter")
 def _selection(node: fx.Node) -> Iterator[Way]:
     rank = max(_rank(each) for each in (node, *operands(node).values()))
     (selected,) = _dims(node, rank)

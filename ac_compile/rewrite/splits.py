@@ -39,6 +39,8 @@ class Split:
     is_mean: bool = False
     dropped_rows: int | None = None
     """For a slice along the rows, how many it leaves off the end."""
+    is_padding: bool = False
+    """It pads the end of the rows, which only the last tile does."""
 
 
 def split_at(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
@@ -49,6 +51,8 @@ def split_at(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
         return _reshape(node, place, axis)
     if name_of(node) in SLICES and nodes.arguments(node)["dim"] % value_of(node).dim() == axis.dim:
         return _shortening(node, place, axis)
+    if name_of(node) == "constant_pad_nd" and any(_pads(node, axis)):
+        return _lengthening(node, place, axis)
     if "group_norm" in name_of(node) and axis.outer != 1:  # Such a tile is a copy, in another layout.
         return None
     for way in ways(node):
@@ -126,6 +130,27 @@ def _same_rows(axis: Axis, shape: list[Size], reshaped: list[Size]) -> Axis | No
         if outer is not None and quotient(size, outer * axis.rows) is not None:
             return Axis(dim, outer, axis.rows)
     return None
+
+
+def end_pad_index(rank: int, axis: Axis) -> int:
+    """Where a padding's list has the amount that follows the rows."""
+    return 2 * (rank - 1 - axis.dim) + 1
+
+
+def _pads(node: fx.Node, axis: Axis) -> list[int | fx.Node]:
+    end = end_pad_index(value_of(node).dim(), axis)
+    return nodes.arguments(node)["pad"][end - 1 : end + 1]
+
+
+def _lengthening(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
+    """On a GPU, Inductor pads the rows of a matmul to a multiple of 4 or 8."""
+    before, after = _pads(node, axis)
+    given, padded = (plain(shape_of(value_of(each))[axis.dim]) for each in (node.args[0], node))
+    if before != 0 or not isinstance(after, int) or abs(after) > MOST_DROPPED_ROWS:
+        return None
+    if axis.rows != (padded if isinstance(place, int) else given):
+        return None
+    return Split({("self", 0): replace(axis, rows=given)}, (replace(axis, rows=padded),), is_padding=True)
 
 
 def _shortening(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:

@@ -15,7 +15,7 @@ from ac_compile.rewrite.nodes import name_of, value_of
 from ac_compile.rewrite.region import Region
 from ac_compile.rewrite.rules import Whole
 from ac_compile.rewrite.sizes import Scale, Size, is_dense, shape_of, stride_order
-from ac_compile.rewrite.splits import Axis, Split, is_reshape
+from ac_compile.rewrite.splits import Axis, Split, end_pad_index, is_reshape
 from ac_compile.rewrite.tiles import Tiles, with_size
 
 aten = torch.ops.aten
@@ -153,6 +153,9 @@ class _Unroller:
         if split.dropped_rows is not None:
             is_shortened = split.dropped_rows and tile == self.tiles.count - 1
             changes["end"] = -split.dropped_rows if is_shortened else _TO_THE_END
+        if split.is_padding and tile < self.tiles.count - 1:
+            changes["pad"] = list(given["pad"])
+            changes["pad"][end_pad_index(value_of(node).dim(), split.inputs["self", 0])] = 0
         return self.builder.call_like(node, changes)
 
     def _shape(self, node: fx.Node, tile: int) -> list[Size]:

@@ -58,18 +58,18 @@ def test_written_out_attention_never_holds_its_scores_whole(batch, kind, device)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_fused_attention_runs_a_part_of_the_batch_at_a_time(kind, device):
+def test_fused_attention_runs_a_part_of_the_batch_or_heads_at_a_time(kind, device):
     def attend(x, w, bias):
-        q, k, v = (x @ w).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        q, k, v = ((x @ part).unflatten(-1, (2, 16)).transpose(1, 2) for part in w)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=bias.detach()).square().mean()
 
     _, runs = check_candidates(
-        capture(attend, *leaves((5, 32, 4), (4, 48), (5, 1, 32, 32), device=device), kind=kind)
+        capture(attend, *leaves((5, 32, 4), (3, 4, 32), (5, 1, 32, 32), device=device), kind=kind)
     )
     candidate = next(candidate for candidate, _ in runs if candidate.step_tiles == 2)
     kernels = [node for node in candidate.build().graph.nodes if "scaled_dot_product" in node.name]
     assert len(kernels) >= 4
-    assert all(node.args[0].meta["val"].shape[0] <= 3 for node in kernels)
+    assert all(node.args[0].meta["val"].shape[:2].numel() <= 6 for node in kernels)
 
 
 def convolutions(norm):

@@ -54,6 +54,15 @@ def shifted(x, w, b, y):
     return entropy(F.linear(x, w)[:, :-1].contiguous(), y[:, 1:])
 
 
+def padded(x, w, b, y):
+    """As Inductor aligns a matmul on a GPU."""
+    logits = F.linear(F.pad(x.flatten(0, 1), (0, 0, 0, 6)), w)
+    logits = F.pad(logits, (0, 0, 0, 1))[:-1]
+    return F.cross_entropy(
+        torch.cat([logits[:-6], logits.new_zeros(2, CLASSES)]), F.pad(y.flatten(), (0, 2), value=-100)
+    )
+
+
 def tied(x, w, b, y):
     return entropy(F.linear(F.embedding(y, w) + x, w), y.flip(1))
 
@@ -85,7 +94,7 @@ def squared_error(x, w, b, y):
     return F.mse_loss(F.linear(x, w), b.detach().expand(*y.shape, -1))
 
 
-HEADS = [plain, ignoring, smoothed_and_weighted, summed_and_capped, masked_rows, shifted, tied]
+HEADS = [plain, ignoring, smoothed_and_weighted, summed_and_capped, masked_rows, shifted, padded, tied]
 HEADS += [classes_second, gathered, indexed, with_z_loss, distilled, squared_error]
 
 
