@@ -32,6 +32,8 @@ class _Writer:
         """Each joint node's most recent result, in either graph."""
         self.made: dict[tuple[Any, ...], fx.Node] = {}
         """Views and folded ops, by what they were made from."""
+        self.kernel = 0
+        """Goes up at each op that fuses with nothing."""
         self.states: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[fx.Node, fx.Node] = {}
         self.saved: dict[fx.Node, fx.Node] = {}
@@ -59,6 +61,7 @@ class _Writer:
         for index in order:
             if (node := self.lifted.op_nodes[index]) is not None:
                 self._run(node, repeated=self.runs[index] > 1)
+                self.kernel += not self.lifted.problem.ops[index].loop
         # Writes come last, so no repeat can see a new value where it expects the old one.
         for write in epilogue:
             arguments = {source: self._read(source, write) for source in write.all_input_nodes}
@@ -100,7 +103,9 @@ class _Writer:
                 waiting += reversed(missing)
                 continue
             arguments = {source: found[source, inner] for source in node.all_input_nodes}
-            key = (self.graph, node, *arguments.values())
+            # Inductor would store a folded op that two kernels share, and hold it between them.
+            is_folded = not ops.is_view(node) and node.op == "call_function" and bool(ops.tensors_of(node))
+            key = (self.graph, node, self.kernel * is_folded, *arguments.values())
             if key not in self.made:
                 self.made[key] = self.graph.node_copy(node, arguments.__getitem__)
             found[request] = self.made[key]

@@ -17,6 +17,9 @@ from .choice import Choice, Chooser
 from .describe import describe
 from .shapes import Shapes
 
+# What Inductor builds is often a little above the plan, and a miss costs a whole compilation.
+FUSED_MARGIN = 0.02
+
 
 @dataclass(frozen=True)
 class Request:
@@ -78,6 +81,8 @@ class _Planning:
             limit = budget.nbytes
             shapes = call.by_levels(lambda shapes: self._rough_peak(shapes) / limit)
         aim = int(limit * (1 - request.margin))
+        if request.target.fused and self._chooser(shapes).planner.fastest.peak > limit:
+            aim = min(aim, int(limit * (1 - FUSED_MARGIN)))
         narrowest = shapes if budget.nbytes is None else call
         if not request.last_resort:
             choice = self._chooser(shapes).within(aim)
