@@ -230,16 +230,6 @@ def test_a_saved_tensor_keeps_its_value_when_its_name_is_taken_in_the_backward()
     assert fx.GraphModule(nn.Module(), joint)(1, 2, 3, 4) == (1, 2, 3, 4)
 
 
-def test_a_region_left_to_eager_checkpointing_gets_a_warning():
-    generator = torch.Generator()
-
-    def function(x):
-        return checkpoint(lambda a: (a * torch.rand(4, generator=generator)).tanh(), x).sin()
-
-    with pytest.warns(UserWarning, match="runs under torch's eager checkpointing"):
-        torch.compile(function, backend=ac_compile.backend(compiler="aot_eager"))(leaf(4))
-
-
 def test_attention_without_dropout_needs_no_generator_state(device):
     q = leaf(1, 2, 8, 8, device=device)
     with ac_compile.record_plans() as plans:

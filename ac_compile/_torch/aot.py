@@ -135,7 +135,7 @@ def finish_graphs(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Adds the outputs and orders the backward's inputs. `saved` pairs a value with its placeholder."""
     saved = sorted(saved, key=lambda pair: saved_group(pair[0]))
-    first = next(iter(backward.nodes), None)
+    first: Any = next(iter(backward.nodes), None)
     for _, placeholder in sorted(saved, key=lambda pair: not is_symbolic(pair[0])):
         if placeholder is first:
             first = first.next

@@ -79,7 +79,7 @@ class Backend:
                 f"mode={mode!r} and options={options!r} are for Inductor, but compiler='aot_eager'. Drop one."
             )
         target = Target(fused=fused, replays=not (fused and inductor.uses_cuda_graphs(settings)))
-        return Request(self.budget, target, self.tiling), settings
+        return Request(self.budget, target, self.tiling, runs_on_miss=self.on_miss == "warn"), settings
 
     def runnable(self, compiled: Compiled) -> Callable[..., Any]:
         if compiled.outcome is None:
@@ -158,6 +158,10 @@ def _inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, A
             raise ValueError(
                 f"Unknown option {name!r}: it is neither one of {OWN_OPTIONS} nor Inductor's.{near}"
             )
+    if options.get("cpp_wrapper") or options.get("fx_wrapper"):
+        raise ValueError(
+            f"options={options!r} replaces the Python code that the peak is read from. Remove the wrapper option."
+        )
     try:
         return inductor.config_for(mode, options)
     except RuntimeError as error:

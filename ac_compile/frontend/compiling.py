@@ -35,7 +35,7 @@ class Compiled:
 
     @property
     def fits(self) -> bool:
-        plan = self.outcome and self.outcome.plan
+        plan = self.outcome.plan if self.outcome else None
         return plan is None or plan.budget is None or plan.peak <= plan.budget
 
 

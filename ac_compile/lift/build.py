@@ -147,7 +147,7 @@ class _Builder:
             state = ruler.tensor(aot.generator_state(draw_device(node)))
             writes.append(buffers.add(Buffer(state, Kind.REPLAY_STATE), node))
             scratch += state
-        after = (self.boundary,) if self._stays_in_backward(node, results, reads) else ()
+        after: tuple[int, ...] = (self.boundary,) if self._stays_in_backward(node, results, reads) else ()
         if facts.is_ordered(node):
             after, self.last_ordered = after + self.last_ordered, (len(self.ops),)
         op = Op(
@@ -210,7 +210,10 @@ class _Builder:
         stored = {
             buffer
             for op, node in zip(self.ops, self.op_nodes, strict=True)
-            if node in self.facts.backward and not is_elementwise(node.target) and not is_fusible(node.target)
+            if node is not None
+            and node in self.facts.backward
+            and not is_elementwise(node.target)
+            and not is_fusible(node.target)
             for buffer in op.reads
             if self.buffers.all[buffer].savable
         }

@@ -28,7 +28,7 @@ def _is_optional(node: fx.Node) -> bool:
 
 def _read_sizes_early(graph: fx.Graph) -> None:
     """Asking a tensor for its size must not be what keeps it until the backward."""
-    last_input = next(reversed(graph.find_nodes(op="placeholder")), None)
+    last_input = graph.find_nodes(op="placeholder")[-1]
     for node in list(graph.nodes):
         if (
             ops.is_builtin(node.target)
