@@ -193,6 +193,21 @@ def test_the_caller_may_change_what_eager_would_not_have_saved(changed):
     torch.testing.assert_close(gradient(compiled), gradient(function))
 
 
+@pytest.mark.parametrize(
+    "read", [lambda s: s.as_strided((3,), (2,), 5), lambda s: s[:, 0]], ids=["by position", "a view"]
+)
+def test_the_copy_of_an_input_keeps_its_strides_and_offset(read):
+    def function(x, scale):
+        out = checkpoint(lambda a: (a * read(scale).exp()).sin(), x)
+        scale.add_(1)
+        return out.sum()
+
+    x, scale = leaf(3), torch.rand(4, 4)[1:, ::2]
+    expected = torch.autograd.grad((x * read(scale).exp()).sin().sum(), x)
+    compiled = torch.compile(function, backend=ac_compile.backend(compiler="aot_eager"))
+    torch.testing.assert_close(torch.autograd.grad(compiled(x, scale), x), expected)
+
+
 def test_an_output_that_the_backward_writes_to():
     class Spend(torch.autograd.Function):
         @staticmethod

@@ -198,7 +198,7 @@ def forward(self, primals_1, rand_like_rng_state, tangents_1):
             emitted(function, leaf(4), torch.rand(4)),
             """\
 def forward(self, primals_1, primals_2):
-    primals_2_old = ac_compile.snapshot.default(primals_2)
+    primals_2_old = ac_compile.snapshot.default(primals_2, False)
     add = aten.add.Tensor(primals_2, 1)
     mul = aten.mul.Tensor(primals_1, add)
     mul_1 = aten.mul.Tensor(primals_2, 2)

@@ -115,7 +115,9 @@ class _Writer:
     def _stored(self, node: fx.Node, reader: fx.Node | None) -> Any:
         if self.graph is self.backward and self.facts.is_stale(node, reader):
             if node not in self.snapshots:
-                self.snapshots[node] = add_snapshot(self.forward, self.latest[node])
+                self.snapshots[node] = add_snapshot(
+                    self.forward, self.latest[node], node in self.facts.addressed
+                )
             return self._here(self.snapshots[node])
         return self._here(self.latest[node])
 

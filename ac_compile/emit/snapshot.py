@@ -10,29 +10,39 @@ import torch
 from torch import fx
 
 
-def _span(tensor: torch.Tensor) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+def _extent(tensor: torch.Tensor, whole: bool) -> tuple[int, int]:
+    """The first element to copy, and how many."""
+    if whole:
+        return 0, tensor.untyped_storage().nbytes() // tensor.element_size()
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.storage_offset(), 1 + reach
 
 
 @torch.library.custom_op("ac_compile::snapshot", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
-def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+def snapshot(tensor: torch.Tensor, whole: bool) -> torch.Tensor:
+    """`whole` copies all the memory behind a view, for `as_strided`, which addresses that memory."""
     if tensor.numel() == 0:
-        return _like(tensor)
-    return tensor.as_strided((_span(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+        return _like(tensor, False)
+    start, count = _extent(tensor, whole)
+    memory = tensor.as_strided((count,), (1,), start).clone()
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - start)
 
 
 @snapshot.register_fake
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+def _like(tensor: torch.Tensor, whole: bool) -> torch.Tensor:
+    if not whole:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride())
+    memory = tensor.new_empty(_extent(tensor, whole)[1])
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def add_snapshot(graph: fx.Graph, source: fx.Node) -> fx.Node:
+def add_snapshot(graph: fx.Graph, source: fx.Node, whole: bool) -> fx.Node:
     """Copies a placeholder before anything else runs."""
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
         copy = graph.create_node(
-            "call_function", torch.ops.ac_compile.snapshot.default, (source,), name=f"{source.name}_old"
+            "call_function", torch.ops.ac_compile.snapshot.default, (source, whole), name=f"{source.name}_old"
         )
     value = source.meta["val"]
     with value.fake_mode:
-        copy.meta["val"] = _like(value)
+        copy.meta["val"] = _like(value, whole)
     return copy

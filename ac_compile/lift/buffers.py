@@ -118,7 +118,9 @@ class Buffers:
         is_stale = may_be_late and self.facts.is_stale(source, reader)
         if is_stale or (reader is not None and self.ruler.is_laid_out_anew(source, reader)):
             if source not in self.copies:
-                self.copies[source] = self.add(Buffer(self.ruler.copy(source), Kind.SNAPSHOT), source)
+                self.copies[source] = self.add(
+                    Buffer(self.ruler.copy(source, source in self.facts.addressed), Kind.SNAPSHOT), source
+                )
             found.touched.setdefault(self.copies[source], 0)
         if (
             not is_stale

@@ -49,6 +49,10 @@ class Facts:
         self._overwritten = inputs & {*written[False], *aot.inputs_written_after_forward(graph)}
         unwatched = inputs - self.eagerly_saved - self.differentiated.keys()
         self._may_change = self._overwritten | (inputs & written[True]) | unwatched
+        self.addressed = {
+            base_of(n.args[0]) for n in self.nodes if ops.name_of(n.target).startswith("as_strided")
+        }
+        """Tensors that are read by position in their storage."""
         self.is_frozen = not all(map(self._is_epilogue, self.writes))
         """Something writes in the middle of the graph, so its order stands and nothing repeats."""
 

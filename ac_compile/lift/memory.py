@@ -57,10 +57,12 @@ class Ruler:
             return max(size, *map(self.tensor, ops.tensors_of(base_of(node.args[0]))))
         return size
 
-    def copy(self, node: fx.Node) -> int:
-        """A snapshot of an input, which keeps its strides."""
-        layout = Layout.of(node.meta["val"], self.sizes)
-        return self.profile.allocated(layout.span * layout.dtype.itemsize) * (layout.device == self.device)
+    def copy(self, node: fx.Node, whole: bool = False) -> int:
+        """A snapshot of an input, which keeps its strides, or of its whole storage."""
+        tensor = node.meta["val"]
+        size = Layout.of(tensor, self.sizes).span * tensor.dtype.itemsize
+        size = self.sizes.most(tensor.untyped_storage().nbytes()) if whole else size
+        return self.profile.allocated(size) * (tensor.device == self.device)
 
     def is_laid_out_anew(self, source: fx.Node, reader: fx.Node) -> bool:
         """Inductor gives a convolution a channels-last copy of a graph input, and saves that copy."""
