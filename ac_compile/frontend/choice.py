@@ -80,17 +80,6 @@ class Chooser:
         found = self._lowest_version.planner.within(budget)
         return self._choice(self._lowest_version, found) if found.peak <= budget else self.lowest
 
-    def frontier(self, points: int) -> list[Choice]:
-        """Choices from the fastest down to the lowest, none both slower and higher than another."""
-        high, low = self.planner.fastest.peak, max(self.lowest.schedule.peak, 1)
-        budgets = [int(low * (high / low) ** (step / (points - 1))) for step in range(1, points - 1)]
-        kept: list[Choice] = []
-        found = [self.lowest, *map(self.within, (*budgets, high))]
-        for choice in sorted(found, key=lambda choice: (choice.schedule.peak, choice.schedule.seconds)):
-            if not kept or choice.schedule.seconds < kept[-1].schedule.seconds:
-                kept.append(choice)
-        return kept[::-1]
-
     @cached_property
     def _candidates(self) -> list[rewrite.Candidate]:
         if not self.tiling:

@@ -80,14 +80,3 @@ class Planner:
         if self.lowest.peak >= budget:
             return self.lowest
         return self.kernel.anneal(self.lowest, budget, self.steps)
-
-    def frontier(self, points: int) -> list[Schedule]:
-        """Schedules from the fastest down to the lowest, none both slower and higher than another."""
-        high, low = self.fastest.peak, max(self.lowest.peak, 1)
-        budgets = [int(low * (high / low) ** (step / (points - 1))) for step in range(1, points - 1)]
-        found = [self.lowest, self.fastest, *map(self.within, budgets)]
-        kept: list[Schedule] = []
-        for schedule in sorted(found, key=lambda schedule: (schedule.peak, schedule.seconds)):
-            if not kept or schedule.seconds < kept[-1].seconds:
-                kept.append(schedule)
-        return kept[::-1]

@@ -62,12 +62,6 @@ def test_cuts_alone_lower_the_peak():
     assert cut.peak <= planner.plain.peak // 2
 
 
-def test_the_frontier_trades_time_for_memory():
-    frontier = Planner(random_step(1, layers=10)).frontier(6)
-    assert len(frontier) > 2
-    assert all(a.peak > b.peak and a.seconds < b.seconds for a, b in pairwise(frontier))
-
-
 class TestVerifier:
     problem = training_step([[], [0]], sizes=[2, 3], seconds=[1.0, 1.0])
     good = Planner(problem).plain
