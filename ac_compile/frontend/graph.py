@@ -27,11 +27,13 @@ from .compiling import compile_graph
 from .describe import describe
 from .menu import AS_TAGGED, FASTEST, LEANEST, LOWEST, Aim, Menu
 from .planning import Decision, Request, decide
+from .shapes import Shapes
 
 Caps = tuple[tuple[Any, int], ...]
 """The largest value of each symbolic size."""
 # After this many lowest plans for exact sizes, further ones serve a few sizes each.
 MOST_EXACT, FINE_STEPS = 12, 16
+SHORT = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +178,7 @@ class Graph:
             decisions.append(self._decide(self._caps(self.source.hints()) if caps is None else caps, aim))
             if caps is None:  # Dynamo is still listening.
                 decisions[-1].choice.guard()
+                self._guard_if_short(joint)
             return decisions[-1]
 
         compiled = compile_graph(self.source.detaching(spared), inputs, self._request, self._settings, plan)
@@ -195,6 +198,12 @@ class Graph:
         )
         self._variants[self._key(caps, aim)] = variant
         return compiled.run, variant
+
+    def _guard_if_short(self, joint: fx.GraphModule) -> None:
+        """A trace can be cut into no more tiles than its own rows fill, so a tiny one must not serve all."""
+        lead = Shapes.of_call(joint.graph).lead
+        if self._request.tiling and self.lowest_aim != AS_TAGGED and lead and (lead.hint or 0) < SHORT:
+            lead.guard(lead.lowest, SHORT)
 
     def _adopt(self, joint: fx.GraphModule, num_fwd_outputs: int) -> None:
         """Keeps the searches made on an earlier trace, if this one is the same."""

@@ -90,3 +90,14 @@ def test_returned_logits_are_named_and_loss_only_goes_below_them():
     torch.testing.assert_close(found, expected)
     with torch.no_grad():
         assert list(model(*batches[0])) == ["loss", "logits"]
+
+
+def test_a_tiny_batch_does_not_limit_the_tiles_of_a_large_one():
+    model = Classifier(dropout=0.0)
+    model.block = nn.Identity()
+    batches = [(rows(count=count), torch.randint(256, (count,))) for count in (6, 5, 4 * ROWS)]
+    _, expected = train(model, batches, loss)
+    ac_compile.compile(model, 4 * LOGITS, loss_only=True, compiler="aot_eager")
+    peaks, found = train(model, batches, loss)
+    assert max(peaks) <= 4 * LOGITS
+    torch.testing.assert_close(found, expected)
