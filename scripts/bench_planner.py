@@ -72,9 +72,7 @@ def report_optimum() -> None:
     for length in (10, 20, 30):
         planner = Planner(uniform_chain(length))
         extra = [planner.within(s).seconds / fewest_chain_steps(length, s) - 1 for s in range(1, length + 1)]
-        print(
-            f"Chain of {length}: optimal at {extra.count(0)} of {length} slot counts, at worst {max(extra):.1%} over."
-        )
+        print(f"Chain of {length}: optimal at {extra.count(0)} slot counts, at worst {max(extra):.1%} over.")
 
 
 def main() -> None:

@@ -48,7 +48,7 @@ def main() -> int:
     steps, device = parser.parse_args().steps, "cuda" if torch.cuda.is_available() else "cpu"
 
     print(
-        f"Compiling and training with stock torch.compile on {device} (the first compile takes a minute)...",
+        f"Training with stock torch.compile on {device}. Compiling takes minutes...",
         flush=True,
     )
     stock_losses, stock_peak = train("inductor", steps, device)

@@ -94,7 +94,9 @@ class Program(torch.nn.Module):
     def run(self, statements, extra, *values):
         for statement in statements:
             if statement[0] == "region":
-                values += (self.region(lambda *v, body=statement[1]: self.run(body, *v)[-1], extra, *values[-2:]),)
+                values += (
+                    self.region(lambda *v, body=statement[1]: self.run(body, *v)[-1], extra, *values[-2:]),
+                )
             else:
                 a, b = (values[-1 - back % len(values)] for back in statement[1:])
                 op = statement[0]

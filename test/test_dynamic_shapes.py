@@ -48,8 +48,8 @@ def test_only_what_cannot_fit_is_refused():
 
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_a_declared_maximum_is_planned_for(compiler):
-    model, x = Blocks(), torch.randn(20, 16)
-    torch._dynamo.mark_dynamic(x, 0, min=8, max=1000)
+    model, x = Blocks(), torch.randn(320, 16)
+    torch._dynamo.mark_dynamic(x, 0, min=300, max=1000)  # Inductor itself guards on sums of 4,096 terms.
     run = torch.compile(model, backend=ac_compile.backend("1MB", compiler=compiler))
     train_step(run, model, x)
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -147,7 +147,10 @@ def emitted(function, *args):
         return graphs
 
     assert_op_counts(function, *args, forward={aten.conv1d: 0}, partition_fn=partition)
-    lines = (line.split(";")[0].replace("torch.ops.", "") for line in "\n".join(code).splitlines())
+    lines = (
+        line.split(";")[0].replace("torch.ops.", "").replace(", pin_memory = False", "")
+        for line in "\n".join(code).splitlines()
+    )
     return "\n".join(line for line in lines if line.strip() and "detach" not in line)
 
 
@@ -179,12 +182,12 @@ def forward(self, primals_1, primals_2, tangents_1):
             found,
             """\
 def forward(self, primals_1):
-    rand_like = higher_order.run_and_save_rng_state(aten.rand_like.default, primals_1, pin_memory = False)
+    rand_like = higher_order.run_and_save_rng_state(aten.rand_like.default, primals_1)
     rand_like_rng_state = rand_like[0]
     rand_like_result = rand_like[1]
     return (mul, primals_1, rand_like_rng_state)
 def forward(self, primals_1, rand_like_rng_state, tangents_1):
-    rand_like = higher_order.run_with_rng_state(rand_like_rng_state, aten.rand_like.default, primals_1, pin_memory = False)
+    rand_like = higher_order.run_with_rng_state(rand_like_rng_state, aten.rand_like.default, primals_1)
     return (mul_1,)""",
         )
 

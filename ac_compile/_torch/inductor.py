@@ -170,7 +170,7 @@ def holding_order(
 def _delays_library_call(
     matched: list[fx.Node], last: fx.Node, is_library_call: Callable[[fx.Node], bool]
 ) -> bool:
-    """A rewrite lands on its last node. `mm` and a far `add` as one `addmm` would hold mm's inputs till then."""
+    """A rewrite lands on its last node: `mm` and a far `add`, as one `addmm`, would hold mm's inputs."""
     waiting = {node for node in matched if is_library_call(node)} - {last}
     while waiting and (last := last.prev).op != "root":
         if last not in waiting and is_library_call(last):

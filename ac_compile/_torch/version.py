@@ -15,5 +15,5 @@ def require_supported(version: str = torch.__version__) -> None:
         oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST, NEWEST))
         raise ImportError(
             f"ac_compile supports torch {oldest} to {newest}, but this is torch {version}. It relies on "
-            f"interfaces that change between releases. Install one in that range: pip install 'torch=={newest}.*'"
+            f"interfaces that change between releases. Install one of those: pip install 'torch=={newest}.*'"
         )

@@ -160,7 +160,7 @@ def _inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, A
             )
     if options.get("cpp_wrapper") or options.get("fx_wrapper"):
         raise ValueError(
-            f"options={options!r} replaces the Python code that the peak is read from. Remove the wrapper option."
+            f"options={options!r} replaces the code that the peak is read from. Remove the wrapper option."
         )
     try:
         return inductor.config_for(mode, options)

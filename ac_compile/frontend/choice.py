@@ -31,6 +31,12 @@ class Choice:
     notes: tuple[str, ...] = ()
     conditions: tuple[torch.SymBool, ...] = ()
 
+    @classmethod
+    def as_written(cls, lifted: Lifted) -> Choice:
+        """With no budget: one cut between the passes."""
+        planner = Planner(lifted.problem)
+        return cls(lifted, planner, planner.classic)
+
     def guard(self) -> None:
         """Makes Dynamo compile again for a size too short to fill the tiles."""
         for condition in self.conditions:

@@ -20,9 +20,10 @@ from .planning import Decision, Request, decide
 # After each miss the next plan aims lower by the miss and this much more. Then comes the lowest.
 EXTRA_MARGINS = (0.005, 0.02, 0.06)
 EAGER_REGION = (
-    "A torch.utils.checkpoint region has a graph break, so it runs under torch's eager checkpointing, outside "
-    "the plan. That runs its Python twice: gradients are wrong if it updates state or draws from a generator "
-    "of its own. Remove the region and let a budget decide, or call ac_compile.checkpoint outside torch.compile."
+    "A torch.utils.checkpoint region has a graph break, so it runs under torch's eager checkpointing, "
+    "outside the plan. That runs its Python twice: gradients are wrong if it updates state or draws from "
+    "a generator of its own. Remove the region and let a budget decide, or call ac_compile.checkpoint "
+    "outside torch.compile."
 )
 Decider = Callable[[fx.GraphModule, int, Request], Decision]
 

@@ -84,8 +84,8 @@ def gradient_nodes(lifted: Lifted) -> set[fx.Node]:
 def budget_error(lowest: Plan) -> BudgetError:
     assert lowest.budget is not None
     lines = [
-        f"A budget of {format_bytes(lowest.budget)} ({lowest.budget} bytes) cannot be met: the lowest peak found "
-        f"is {format_bytes(lowest.peak)} ({lowest.peak} bytes). Held at that peak:",
+        f"A budget of {format_bytes(lowest.budget)} ({lowest.budget} bytes) cannot be met: the lowest "
+        f"peak found is {format_bytes(lowest.peak)} ({lowest.peak} bytes). Held at that peak:",
         *tensor_table(lowest.at_peak),
         *(f"Note: {note}." for note in lowest.notes),
         f'Use budget={lowest.peak} or more, budget="min", or a smaller batch.',

@@ -113,9 +113,9 @@ class _Planning:
         return self._choosers[key]
 
     def _as_written(self, shapes: Shapes, tags: Tags) -> Choice:
-        lifted = lift(self.joint, self.num_fwd_outputs, shapes.sizes(), self.request.target, tags)
-        planner = Planner(lifted.problem)
-        return Choice(lifted, planner, planner.classic)
+        return Choice.as_written(
+            lift(self.joint, self.num_fwd_outputs, shapes.sizes(), self.request.target, tags)
+        )
 
     def _rough_peak(self, shapes: Shapes) -> int:
         """With nothing recomputed, and without running kernels to learn their scratch space."""

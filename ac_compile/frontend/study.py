@@ -12,7 +12,6 @@ import torch
 
 from ..lift import Tags, clean, lift
 from ..plan import Plan
-from ..planner import Planner
 from .batches import largest_batch
 from .budget import Budget
 from .capture import Captured, Example, Progress, capture
@@ -125,7 +124,7 @@ class _Planning:
         self.shapes = Shapes.of_call(captured.joint.graph)
         self.graph = captured.joint, captured.num_fwd_outputs, self.shapes.sizes(), self.hardware.target
         self.chooser = Chooser(*self.graph, tiling=True)
-        self.unplanned = self._as_written(Tags.IGNORED)
+        self.unplanned = Choice.as_written(lift(*self.graph, Tags.IGNORED))
         trained = (weight for weight in captured.weights if weight.requires_grad)
         state = sum(map(question.state_bytes, trained)) if question.state_bytes else 0
         self.held = Held(self._bytes(captured.weights), state, self._bytes(captured.inputs))
@@ -169,13 +168,8 @@ class _Planning:
 
     def _choose(self, budget: int | None) -> Choice:
         if budget is None:
-            return self._as_written(Tags.BINDING)
+            return Choice.as_written(lift(*self.graph, Tags.BINDING))
         return self.chooser.lowest if self.question.budget.lowest else self.chooser.within(budget)
-
-    def _as_written(self, tags: Tags) -> Choice:
-        lifted = lift(*self.graph, tags)
-        planner = Planner(lifted.problem)
-        return Choice(lifted, planner, planner.classic)
 
     def _largest_batch(self, progress: Progress) -> int | None:
         batch, budget = self.question.batch, self.question.budget.nbytes
