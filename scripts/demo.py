@@ -48,7 +48,7 @@ def main() -> int:
     steps, device = parser.parse_args().steps, "cuda" if torch.cuda.is_available() else "cpu"
 
     print(
-        f"Training with stock torch.compile on {device}. Compiling takes minutes...",
+        f"Training with stock torch.compile on {device}. Compiling is slow...",
         flush=True,
     )
     stock_losses, stock_peak = train("inductor", steps, device)
@@ -62,9 +62,7 @@ def main() -> int:
         print("{:4}  {:6.4f}  {:10.4f}".format(number, *pair))
     gap = max(abs(a - b) for a, b in zip(stock_losses, losses, strict=True))
     print(f"\nThe losses differ by at most {gap:.1e}.")
-    print(
-        f"Measured peak: {peak / MIB:.1f} MiB, budget {budget / MIB:.1f} MiB, stock {stock_peak / MIB:.1f} MiB."
-    )
+    print(f"Peak: {peak / MIB:.1f} MiB measured, {budget / MIB:.1f} budget, {stock_peak / MIB:.1f} stock.")
     return peak > budget or gap > 1e-2
 
 

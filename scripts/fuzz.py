@@ -6,6 +6,7 @@ python scripts/fuzz.py [--programs 5000] [--jobs 2] [--device cuda]
 from __future__ import annotations
 
 import argparse
+import gc
 import multiprocessing
 import sys
 from functools import partial
@@ -25,6 +26,8 @@ BATCH = 50
 def run_batch(number: int, device: str) -> tuple[int, list[str]]:
     """How many programs ran, and a line for each that failed."""
     torch.set_num_threads(1)
+    gc.collect()
+    gc.freeze()  # Each measurement collects garbage first, and torch alone is a million objects.
     results: list[str] = []
 
     @seed(number)

@@ -1,6 +1,7 @@
 """The property that every random program must have under any budget."""
 
 import warnings
+from unittest import mock
 
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from programs import differences, no_region, observe, torch_region
 
 import ac_compile
+from ac_compile.planner import search
 from ac_compile.testing import measure_peak
 
 budgets = st.one_of(st.just("min"), st.none(), st.integers(35, 100).map("{}%".format))
@@ -28,6 +30,9 @@ def check(statements, budget, tagged=True, device="cpu"):
         warnings.catch_warnings(record=True) as caught,
         # Without this, torch drops unused draws before any partitioner sees them.
         torch._inductor.config.patch(fallback_random=True),
+        # Any schedule must be right, so a brief search tests as much as a long one.
+        mock.patch.object(search, "MOST_SMALL_STEPS", 10_000),
+        mock.patch.object(search, "STEPS_PER_OP", 50),
     ):
         warnings.simplefilter("always")
         found, step = observe(
