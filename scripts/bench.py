@@ -147,6 +147,18 @@ def hardware(device: str) -> str:
     return f"one thread of {found[1] if found else platform.processor()}"
 
 
+def save(rows: list[dict[str, Any]], options: argparse.Namespace) -> None:
+    """Replaces one model's rows. Other models' stay, if they are from the same set-up."""
+    path = options.out / f"{options.device}-{options.compiler}.json"
+    setup = {"hardware": hardware(options.device), "torch": torch.__version__, "compiler": options.compiler}
+    old = json.loads(path.read_text()) if path.exists() else {}
+    kept = old.pop("rows", [])
+    rows = [row for row in kept if old == setup and row["model"] != rows[0]["model"]] + rows
+    rows.sort(key=lambda row: list(MODELS).index(row["model"]))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(setup | {"rows": rows}, indent=1) + "\n")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
@@ -167,21 +179,10 @@ def main() -> int:
     jobs = len(options.models) if options.parallel else 1
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
         quiet = partial(_quiet, manager.Barrier(jobs), manager.Lock())
-        rows = [
-            row
-            for rows in pool.map(partial(bench, options=options, quiet=quiet), options.models)
-            for row in rows
-        ]
-    options.out.mkdir(parents=True, exist_ok=True)
-    result = {
-        "hardware": hardware(options.device),
-        "torch": torch.__version__,
-        "compiler": options.compiler,
-        "rows": rows,
-    }
-    (options.out / f"{options.device}-{options.compiler}.json").write_text(
-        json.dumps(result, indent=1) + "\n"
-    )
+        rows = []
+        for found in pool.map(partial(bench, options=options, quiet=quiet), options.models):
+            save(found, options)
+            rows += found
     ours = [row for row in rows if row.get("ours")]
     return any(
         "error" in row or not row["right"] or row["peak"] > (row["budget"] or row["peak"]) for row in ours

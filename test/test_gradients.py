@@ -237,6 +237,18 @@ def test_a_subgraph_in_the_backward_overwrites_no_value_still_in_use():
     assert_trains_like_eager(lambda x, w, s: BODIES["cond"](x, w, s).sin(), "min", "inductor")
 
 
+@pytest.mark.slow
+def test_convolutions_and_batch_norm_in_inductors_layout(device):
+    def block(inputs):
+        return nn.Conv2d(inputs, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.Tanh()
+
+    model = nn.Sequential(*block(3), *block(8), *block(8), nn.AdaptiveAvgPool2d(1)).to(device)
+    with ac_compile.record_plans() as plans:
+        x = leaf(4, 3, 16, 16, device=device)
+        assert_matches_eager(model, x, backend=ac_compile.backend("min"), rtol=1e-3, atol=1e-4)
+    assert "convolution" in {tensor.op for tensor in plans[0].recomputed}
+
+
 def test_a_saved_tensor_keeps_its_value_when_its_name_is_taken_in_the_backward():
     joint = fx.Graph()
     first = [joint.placeholder(name) for name in ("add", "add_1")]
