@@ -97,7 +97,7 @@ def subgraphs(node: fx.Node) -> Iterator[fx.GraphModule]:
 
 
 def leaves(value: Any) -> list[Any]:
-    return [value] if isinstance(value, torch.Tensor) else tree_leaves(value)
+    return [value] if value is None or isinstance(value, torch.Tensor) else tree_leaves(value)
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:

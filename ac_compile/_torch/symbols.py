@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -18,6 +18,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from .ops import leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+T = TypeVar("T")
 
 
 def is_symbolic(node: fx.Node) -> bool:
@@ -127,6 +128,13 @@ class Sizes:
         # Strides and scalar arguments can hold symbols that no size does.
         self._hints = {symbol: hint for dim in dims for symbol, hint in _hints(dim.shape_env).items()}
         self._known: dict[tuple[sympy.Expr, int], Any] = {}
+        self._measures: dict[tuple[Any, int], tuple[torch.Tensor, Any]] = {}
+
+    def remembered(self, measure: Callable[[torch.Tensor, Sizes], T], tensor: torch.Tensor) -> T:
+        """`measure(tensor, self)`, worked out once. The tensor is kept so that its id is not used again."""
+        if (key := (measure, id(tensor))) not in self._measures:
+            self._measures[key] = tensor, measure(tensor, self)
+        return self._measures[key][1]
 
     def __call__(self, size: Any) -> Any:
         """The value at the top of the range."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,10 +26,14 @@ class Layout:
 
     @classmethod
     def of(cls, tensor: torch.Tensor, sizes: Sizes) -> Layout:
+        return sizes.remembered(cls._measured, tensor)
+
+    @staticmethod
+    def _measured(tensor: torch.Tensor, sizes: Sizes) -> Layout:
         shape = tuple(max(sizes(size), 0) for size in tensor.shape)
         if tensor.layout != torch.strided:
-            return cls.dense(shape, range(len(shape))[::-1], tensor.dtype, tensor.device)
-        return cls(shape, tuple(map(sizes, tensor.stride())), tensor.dtype, tensor.device)
+            return Layout.dense(shape, range(len(shape))[::-1], tensor.dtype, tensor.device)
+        return Layout(shape, tuple(map(sizes, tensor.stride())), tensor.dtype, tensor.device)
 
     @classmethod
     def dense(
@@ -40,17 +45,17 @@ class Layout:
             step *= max(shape[dim], 1)
         return cls(shape, tuple(strides), dtype, device)
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def span(self) -> int:
         """Elements from the first to the last."""
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return 1 + reach if self.numel else 0
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The bytes that reading it all touches."""
         return min(self.numel, self.span) * self.dtype.itemsize
@@ -76,11 +81,11 @@ class Call:
         results = tuple(Layout.of(tensor, sizes) for tensor in ops.tensors_of(node))
         return cls(node.target, node.args, tuple(node.kwargs.items()), results).map(concrete)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return ops.name_of(self.target)
 
-    @property
+    @cached_property
     def inputs(self) -> list[Layout]:
         return list(_layouts((self.args, self.kwargs)))
 

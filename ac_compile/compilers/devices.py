@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 
 MIB = 2**20
+# glibc gives each tensor of this size new pages, which the first write pays for, in seconds a byte.
+MAPPED_ANEW, PAGE_FAULTS = 32 * MIB, 5e-10
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Profile:
     fused_draw: float
     """The same from Inductor's."""
     is_gpu: bool = True
+
+    def paging(self, size: int) -> float:
+        """Seconds to fault in a new tensor's pages. A GPU's allocator keeps its blocks."""
+        return 0.0 if self.is_gpu or size < MAPPED_ANEW else size * PAGE_FAULTS
 
     def allocated(self, size: int) -> int:
         """The bytes that the allocator counts for a request."""

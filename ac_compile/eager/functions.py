@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 
-from ac_compile._torch.eager_dispatch import allowing_side_effects, break_graph, runs_uncompiled
-from ac_compile._torch.eager_operators import Operator
-from ac_compile.eager.invocation import Interceptor, Invocation
-from ac_compile.eager.policy import PolicyLike, as_policy, keep_matmuls_and_attention, tagging_contexts
-from ac_compile.eager.recorder import Rules, region
+from .._torch.eager_dispatch import allowing_side_effects, break_graph, runs_uncompiled
+from .._torch.eager_operators import Operator
+from .invocation import Interceptor, Invocation
+from .policy import PolicyLike, as_policy, keep_matmuls_and_attention, tagging_contexts
+from .recorder import Rules, region
 
 _Output = TypeVar("_Output")
 

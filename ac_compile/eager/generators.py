@@ -9,7 +9,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ac_compile.eager.invocation import Invocation
+from .invocation import Invocation
 
 Source: TypeAlias = torch.Generator | torch.device
 """A generator, or the device whose default generator is meant."""

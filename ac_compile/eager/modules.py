@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ac_compile.eager.functions import call_checkpointed
-from ac_compile.eager.policy import Policy, PolicyLike, as_policy
+from .functions import call_checkpointed
+from .policy import Policy, PolicyLike, as_policy
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

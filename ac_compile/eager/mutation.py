@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ac_compile._torch.eager_dispatch import break_graph, innermost_mode, runs_uncompiled
-from ac_compile.eager import saved
-from ac_compile.eager.invocation import Interceptor, Invocation
-from ac_compile.eager.recorder import current_recorder
-from ac_compile.eager.snapshot import Snapshot, preserve_written
+from .._torch.eager_dispatch import break_graph, innermost_mode, runs_uncompiled
+from . import saved
+from .invocation import Interceptor, Invocation
+from .recorder import current_recorder
+from .snapshot import Snapshot, preserve_written
 
 
 @runs_uncompiled

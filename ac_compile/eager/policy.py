@@ -10,13 +10,13 @@ from typing import Any
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from ac_compile._torch.eager_operators import (
+from .._torch.eager_operators import (
     Operator,
     OperatorFamily,
     all_operator_names,
     is_always_decomposed,
 )
-from ac_compile.eager.invocation import Invocation
+from .invocation import Invocation
 
 Policy = Callable[..., bool | CheckpointPolicy]
 PolicyLike = Policy | Iterable[Operator | OperatorFamily | str]

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ac_compile._torch.eager_dispatch import backward_id, innermost_mode
-from ac_compile._torch.eager_tensors import is_plain
-from ac_compile.eager import generators, replay, saved
-from ac_compile.eager.invocation import Interceptor, Invocation
-from ac_compile.eager.policy import Policy, keeps
-from ac_compile.eager.snapshot import Snapshot, preserve_written
-from ac_compile.eager.steps import Result
-from ac_compile.eager.tape import Tape
+from .._torch.eager_dispatch import backward_id, innermost_mode
+from .._torch.eager_tensors import is_plain
+from . import generators, replay, saved
+from .invocation import Interceptor, Invocation
+from .policy import Policy, keeps
+from .snapshot import Snapshot, preserve_written
+from .steps import Result
+from .tape import Tape
 
 # Triton, NumPy and CuPy reach a tensor's memory through these, and then write with no operator.
 _RAW_ACCESS = {Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}

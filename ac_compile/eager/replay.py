@@ -7,10 +7,10 @@ import weakref
 
 from torch import Tensor
 
-from ac_compile._torch import eager_dispatch
-from ac_compile._torch.eager_tensors import shares_storage
-from ac_compile.eager.snapshot import Snapshot
-from ac_compile.eager.steps import Result, Step, private_copy
+from .._torch import eager_dispatch
+from .._torch.eager_tensors import shares_storage
+from .snapshot import Snapshot
+from .steps import Result, Step, private_copy
 
 
 class _Loans:

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ac_compile._torch import eager_fsdp
-from ac_compile._torch.eager_tensors import Layout, copy_bytes, detached, is_plain, plain_parts, version
-from ac_compile.eager.invocation import Invocation, Operand
+from .._torch import eager_fsdp
+from .._torch.eager_tensors import Layout, copy_bytes, detached, is_plain, plain_parts, version
+from .invocation import Invocation, Operand
 
 # A copy keeps its address modulo this, since kernels choose their order of summation by alignment.
 _ALIGNMENT = 512

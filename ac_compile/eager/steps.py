@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ac_compile._torch.eager_tensors import Layout, copy_bytes, shares_storage, uninitialized
-from ac_compile.eager import generators
-from ac_compile.eager.invocation import Invocation, Operand, find
+from .._torch.eager_tensors import Layout, copy_bytes, shares_storage, uninitialized
+from . import generators
+from .invocation import Invocation, Operand, find
 
 _clock = itertools.count()
 

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ac_compile._torch import eager_fsdp
-from ac_compile._torch.eager_dispatch import inside_custom_function, inside_inductor_code
-from ac_compile._torch.eager_tensors import Layout, is_plain, plain_parts, version
-from ac_compile.eager import generators
-from ac_compile.eager.invocation import Invocation, find
-from ac_compile.eager.snapshot import Snapshot, preserve, preserve_written
-from ac_compile.eager.steps import Result, Step, Template
+from .._torch import eager_fsdp
+from .._torch.eager_dispatch import inside_custom_function, inside_inductor_code
+from .._torch.eager_tensors import Layout, is_plain, plain_parts, version
+from . import generators
+from .invocation import Invocation, find
+from .snapshot import Snapshot, preserve, preserve_written
+from .steps import Result, Step, Template
 
 
 @dataclass(slots=True)

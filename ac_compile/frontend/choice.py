@@ -30,6 +30,7 @@ class Choice:
     tiled: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     conditions: tuple[torch.SymBool, ...] = ()
+    is_rewritten: bool = False
 
     @classmethod
     def as_written(cls, lifted: Lifted) -> Choice:
@@ -50,6 +51,39 @@ class _Version:
         self.lifted, self.candidate = lifted, candidate
         self.planner = Planner(lifted.problem, effort)
         self.glance = Planner(lifted.problem, effort * GLANCE)
+
+    def seconds_in_parts(self, parts: int, budget: int) -> float | None:
+        """A forecast for the step run on this many parts of the batch, each with the budget to itself."""
+        problem, profile = self.lifted.problem, self.lifted.ruler.profile
+        gradients = problem.size_of(problem.ops[-1].reads)
+        room = parts * (budget - gradients)
+        if room < self.glance.bound or (found := self.glance.attempt(room)).peak > room:
+            return None
+        adding_up = 2 * gradients / profile.bandwidth
+        return found.seconds + (parts - 1) * (len(found.order) * profile.launch + adding_up)
+
+
+class _Race:
+    """The best of the versions glanced at so far. They enter from the mildest on."""
+
+    def __init__(self, budget: int, ideal_seconds: float) -> None:
+        self.budget, self.ideal_seconds = budget, ideal_seconds
+        self.best: tuple[_Version, Schedule] | None = None
+        self.is_won = False
+
+    def enter(self, version: _Version) -> None:
+        if version.glance.bound > self.budget:
+            return
+        found = version.glance.attempt(self.budget)
+        if found.peak > self.budget:
+            return
+        if self.could_lose_to(found.seconds):
+            self.best = version, found
+        repeats_nothing = version.candidate is not None and found is version.glance.fastest
+        self.is_won = repeats_nothing or not self.could_lose_to(self.ideal_seconds)
+
+    def could_lose_to(self, seconds: float) -> bool:
+        return self.best is None or seconds < (1 - WORTH_IT) * self.best[1].seconds
 
 
 class Chooser:
@@ -73,7 +107,9 @@ class Chooser:
 
     def within(self, budget: int) -> Choice:
         """The fastest choice within the budget, or `lowest` if there is none."""
-        if self.planner.fastest.peak <= budget or not self._candidates:
+        fastest = self.planner.fastest
+        is_ideal = fastest.peak <= budget and self.lifted.paging_seconds <= WORTH_IT * fastest.seconds
+        if is_ideal or not self._candidates:
             found = self.planner.within(budget)
             return self._choice(self._untiled, found) if found.peak <= budget else self.lowest
         if best := self._best_at_a_glance(budget):
@@ -104,30 +140,34 @@ class Chooser:
         return self._tiled[index]
 
     def _best_at_a_glance(self, budget: int) -> tuple[_Version, Schedule] | None:
-        """Goes from mild to aggressive, and builds no candidate that could hardly be faster."""
-        best, version = None, self._untiled
-        waiting = list(range(len(self._candidates)))
-        while True:
-            found = version.glance.attempt(budget) if version.glance.bound <= budget else None
-            if found and found.peak <= budget:
-                if best is None or found.seconds < (1 - WORTH_IT) * best[1].seconds:
-                    best = version, found
-                if found is version.glance.fastest or self._is_near_fastest(best[1]):
-                    return best
-                if budget >= ROOMY * version.glance.bound:
-                    waiting = self._other_than_finer(version, waiting)
-            if not waiting:
-                return best
-            version = self._version(waiting.pop(0))
+        """Building a candidate takes longer than searching it, so none is built that could hardly win."""
+        race = _Race(budget, self.planner.fastest.seconds - self.lifted.paging_seconds)
+        blocks = [index for index, candidate in enumerate(self._candidates) if candidate.step_tiles == 1]
+        steps = [index for index, candidate in enumerate(self._candidates) if candidate.step_tiles > 1]
+        race.enter(version := self._untiled)
+        # Tiling the step tiles its blocks too.
+        for index in blocks[: 1 if steps else None]:
+            if race.is_won or (race.best and version.candidate and budget >= ROOMY * version.glance.bound):
+                break
+            race.enter(version := self._version(index))
+        for index in [] if race.is_won else self._promising(steps, version, race):
+            if not race.is_won:
+                race.enter(self._version(index))
+        for index in (*steps, *blocks):
+            if race.best is None:
+                race.enter(self._version(index))
+        return race.best
 
-    def _is_near_fastest(self, schedule: Schedule) -> bool:
-        return (1 - WORTH_IT) * schedule.seconds <= self.planner.fastest.seconds
-
-    def _other_than_finer(self, version: _Version, waiting: list[int]) -> list[int]:
-        """Those that tile the whole step further. Failing that, the mildest may still spare a loss."""
-        step_tiles = version.candidate.step_tiles if version.candidate else 1
-        further = [index for index in waiting if self._candidates[index].step_tiles > step_tiles]
-        return further or ([] if version.candidate else waiting[:1])
+    def _promising(self, steps: list[int], whole: _Version, race: _Race) -> list[int]:
+        """The fewest tiles of the step that are forecast to be nearly best. With no forecast, all."""
+        forecasts = {i: whole.seconds_in_parts(self._candidates[i].step_tiles, race.budget) for i in steps}
+        known = {index: seconds for index, seconds in forecasts.items() if seconds is not None}
+        if not known:
+            return steps
+        least = min(known.values())
+        near = [index for index, seconds in known.items() if (1 - WORTH_IT) * seconds <= least]
+        # Packed masks and tiled blocks are not in the forecast, so any gain at all is worth a look.
+        return near[:1] if race.best is None or least < race.best[1].seconds else []
 
     @cached_property
     def _lowest_version(self) -> _Version:
@@ -143,4 +183,6 @@ class Chooser:
         notes = rewrite.notes(self.joint, self.num_fwd_outputs, self.sizes) if self.tiling else ()
         tiled = version.candidate.regions if version.candidate else ()
         conditions = version.candidate.conditions if version.candidate else ()
-        return Choice(version.lifted, version.planner, schedule, tiled, notes, conditions)
+        return Choice(
+            version.lifted, version.planner, schedule, tiled, notes, conditions, bool(version.candidate)
+        )

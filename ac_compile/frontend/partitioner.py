@@ -10,6 +10,7 @@ from torch import fx
 from .._torch import aot
 from ..emit import emit
 from ..lift import Target
+from ..rewrite import separate_values
 from ..runtime.recording import log
 from .budget import BudgetLike, parse_budget
 from .caching import Outcome, announce, environment_key
@@ -52,4 +53,6 @@ def carry_out(joint: fx.GraphModule, decision: Decision) -> tuple[fx.GraphModule
         outcome = Outcome(decision.plan, schedule.peak, schedule.held, decision.is_lowest)
         aot.attach_to_cache_entry(outcome)
         announce(outcome)
+    if decision.choice.is_rewritten:
+        separate_values(decision.choice.lifted.joint.graph)
     return emit(decision.choice.lifted, schedule)

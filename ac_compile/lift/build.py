@@ -56,6 +56,8 @@ class Lifted:
     derived: set[fx.Node]
     epilogues: tuple[list[fx.Node], list[fx.Node]]
     """The writes to inputs that end the forward, and the backward."""
+    paging_seconds: float
+    """The part of one run of each op that goes on page faults, which smaller tensors would not have."""
 
 
 def lift(joint: fx.GraphModule, num_fwd_outputs: int, sizes: Sizes, target: Target, tags: Tags) -> Lifted:
@@ -121,8 +123,9 @@ class _Builder:
         self.ops[0] = Op(writes=tuple(buffers.copies.values()), once=True, required=True)
 
         problem = Problem(tuple(self._with_stored_ops_dear()), tuple(buffers.all), self.boundary)
+        paging = sum(map(self._paging, steps))
         return Lifted(
-            joint, problem, facts, self.ruler, self.op_nodes, buffers.nodes, self.derived, epilogues
+            joint, problem, facts, self.ruler, self.op_nodes, buffers.nodes, self.derived, epilogues, paging
         )
 
     def _incoming(self) -> tuple[int, ...]:
@@ -197,7 +200,14 @@ class _Builder:
         compute += sum(compute_seconds(self.calls[member], profile, draws=False) for member in reads.folded)
         if call.flops() and profile.is_gpu:  # A GPU loads the next block while it multiplies.
             return profile.launch + max(compute, moved / profile.bandwidth)
-        return profile.launch * (0.5 if fusible else 1) + compute + moved / profile.bandwidth
+        launch = profile.launch * (0.5 if fusible else 1)
+        return launch + compute + moved / profile.bandwidth + self._paging(node)
+
+    def _paging(self, node: fx.Node) -> float:
+        """A fused kernel's results mostly take over the memory of others."""
+        if self.ruler.fused and is_fusible(node.target):
+            return 0.0
+        return sum(self.ruler.profile.paging(result.nbytes) for result in self.calls[node].results)
 
     def _is_cheap(self, node: fx.Node, reads: Reads, results: list[fx.Node]) -> bool:
         if not self.facts.region_inputs.isdisjoint(results) or self.facts.nature[node] is not Nature.PURE:

@@ -15,7 +15,6 @@ WEIGHTS = {
         (4, "div sqrt rsqrt reciprocal where cat index gather embedding"),
         (8, "var_mean var native_layer_norm native_group_norm avg_pool2d _unsafe_index upsample_nearest2d"),
         (15, "exp exp2 log log2 log1p expm1 sigmoid silu"),
-        (15, "exp exp2 log log2 log1p expm1 sigmoid silu"),
         (15, "native_layer_norm_backward native_group_norm_backward"),
         (15, "_native_batch_norm_legit_functional _native_batch_norm_legit native_batch_norm_backward"),
         (25, "_softmax _log_softmax _safe_softmax _log_softmax_backward_data prepare_softmax_online"),

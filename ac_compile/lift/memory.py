@@ -40,12 +40,9 @@ class Ruler:
     """Layouts that were seen on real tensors."""
 
     def tensor(self, tensor: object) -> int:
-        if not isinstance(tensor, torch.Tensor) or tensor.device != self.device:
+        if not isinstance(tensor, torch.Tensor) or Layout.of(tensor, self.sizes).device != self.device:
             return 0
-        elements = max(math.prod(map(self.sizes.most, tensor.shape)), Layout.of(tensor, self.sizes).span)
-        if tensor.layout == torch.strided:
-            elements += self.sizes(tensor.storage_offset())
-        return self.profile.allocated(elements * tensor.dtype.itemsize)
+        return self.profile.allocated(self.sizes.remembered(_most_bytes, tensor))
 
     def node(self, node: fx.Node) -> int:
         traced = sum(map(self.tensor, ops.tensors_of(node)))
@@ -119,6 +116,13 @@ def main_device(graph: fx.Graph) -> torch.device:
     return max(
         devices, key=lambda d: (d.type not in ("cpu", "meta"), devices[d]), default=torch.device("cpu")
     )
+
+
+def _most_bytes(tensor: torch.Tensor, sizes: Sizes) -> int:
+    elements = max(math.prod(map(sizes.most, tensor.shape)), Layout.of(tensor, sizes).span)
+    if tensor.layout == torch.strided:
+        elements += sizes(tensor.storage_offset())
+    return elements * tensor.dtype.itemsize
 
 
 def _strides(layout: Layout) -> list[int]:

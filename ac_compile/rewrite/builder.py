@@ -11,11 +11,12 @@ import sympy
 import torch
 from torch import fx
 
-from ac_compile._torch import aot
-from ac_compile._torch import rewrite_glue as glue
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.nodes import value_of
-from ac_compile.rewrite.sizes import Size, is_dense, plain, shape_of
+from .._torch import aot
+from .._torch import rewrite_glue as glue
+from . import nodes
+from .nodes import value_of
+from .sizes import Size, is_dense, plain, shape_of
+from .values import SharedValues, evaluate
 
 aten = torch.ops.aten
 _OF_THE_VALUE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings")
@@ -26,8 +27,8 @@ _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, glue.FloorDiv: 
 class Builder:
     """Use it inside `glue.faking`."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: fx.Graph, values: SharedValues) -> None:
+        self.graph, self._values = graph, values
         self._anchor = graph.output_node()
         self._meta: dict[str, Any] = {}
         inputs = [node for node in graph.find_nodes(op="placeholder") if not aot.is_backward_input(node)]
@@ -48,7 +49,8 @@ class Builder:
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         with self.graph.inserting_before(self._anchor):
             node = self.graph.call_function(target, args, kwargs)
-        node.meta = {**self._meta, "val": evaluate(node)}
+        node.meta = dict(self._meta)
+        self._values.assign(node)
         return node
 
     def element(self, node: fx.Node, index: int) -> fx.Node:
@@ -125,8 +127,3 @@ class Builder:
             node = self.graph.call_function(target, args)
         node.meta = {"partitioner_tag": nodes.FORWARD, "sizes_tiles": True, "val": evaluate(node)}
         return node
-
-
-def evaluate(node: fx.Node) -> Any:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
-    return node.target(*args, **kwargs)

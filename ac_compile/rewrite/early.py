@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ac_compile._torch import aot, ops
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.builder import Builder
-from ac_compile.rewrite.linear import is_linear
-from ac_compile.rewrite.loops import loops, span
-from ac_compile.rewrite.nodes import value_of
-from ac_compile.rewrite.region import Region
-from ac_compile.rewrite.sizes import Scale, shape_of
+from .._torch import aot, ops
+from . import nodes
+from .builder import Builder
+from .linear import is_linear
+from .loops import loops, span
+from .nodes import value_of
+from .region import Region
+from .sizes import Scale, shape_of
 
 _MOST_OUTSIDE = 1 / 8
 """Of the region's bytes: how much other work may move with it. That work is not tiled."""

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from ac_compile._torch import ops
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.nodes import name_of
-from ac_compile.rewrite.rules import RULES
+from .._torch import ops
+from . import nodes
+from .nodes import name_of
+from .rules import RULES
 
 _SAFE_RANGE = (torch.float32, torch.float64, torch.bfloat16)
 """Not float16: its gradients underflow unless the loss scale is applied first."""

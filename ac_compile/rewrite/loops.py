@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.region import Region
-from ac_compile.rewrite.sizes import Scale
+from . import nodes
+from .region import Region
+from .sizes import Scale
 
 
 @dataclass

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ac_compile._torch import ops
-from ac_compile._torch import rewrite_glue as glue
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.builder import Builder
-from ac_compile.rewrite.nodes import name_of, value_of
-from ac_compile.rewrite.sizes import Scale, floor_divide, is_computable, is_dense, quotient, shape_of
+from .._torch import ops
+from .._torch import rewrite_glue as glue
+from . import nodes
+from .builder import Builder
+from .nodes import name_of, value_of
+from .sizes import Scale, floor_divide, is_computable, is_dense, quotient, shape_of
 
 aten = torch.ops.aten
 BITS = 8

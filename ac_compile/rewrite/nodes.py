@@ -10,8 +10,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ac_compile._torch import ops, symbols
-from ac_compile._torch import rewrite_glue as glue
+from .._torch import ops, symbols
+from .._torch import rewrite_glue as glue
 
 Slot = tuple[str, int]
 """Where an op takes a tensor: the parameter's name, and the place in it if it is a list."""

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ac_compile._torch import aot
-from ac_compile._torch import rewrite_glue as glue
-from ac_compile.rewrite import masks, nodes, prepare, survey
-from ac_compile.rewrite.recipe import Recipe, Rewritten, apply, input_values, start_draft, tile_counts
-from ac_compile.rewrite.sizes import Scale, SizeOf
+from .._torch import aot
+from .._torch import rewrite_glue as glue
+from . import masks, nodes, prepare, survey
+from .recipe import Original, Recipe, Rewritten, apply, start_draft, tile_counts
+from .sizes import Scale, SizeOf
+from .values import input_values
 
 LEAST_BYTES = 2**20
 """A graph whose tensors are all smaller has no candidates."""
@@ -32,16 +33,14 @@ class Candidate:
     """One way to rewrite a joint graph. The work is done on first use, and once."""
 
     recipe: Recipe
-    joint: fx.GraphModule
-    num_fwd_outputs: int
-    scale: Scale
+    original: Original
 
     @functools.cached_property
     def _rewritten(self) -> Rewritten:
-        return apply(self.recipe, self.joint, self.num_fwd_outputs, self.scale, LEAST_BYTES)
+        return apply(self.recipe, self.original, LEAST_BYTES)
 
     def build(self) -> fx.GraphModule:
-        """A new joint graph with the same inputs and outputs."""
+        """A new joint graph with the same inputs and outputs. See `separate_values` before compiling it."""
         return self._rewritten.module
 
     @property
@@ -69,8 +68,9 @@ def candidates(
         return []
     if not prepare.can_rewrite(joint.graph):
         return []
-    with glue.faking(input_values(joint)):
-        draft = start_draft(joint, num_fwd_outputs, scale, draws_apart=True)
+    original = Original(joint, num_fwd_outputs, scale)
+    with glue.faking(input_values(joint.graph)):
+        draft = start_draft(original, draws_apart=True)
         blocks = survey.find_blocks(draft.graph, draft.scale, LEAST_BYTES)
         step = survey.find_step(draft.graph, draft.scale, LEAST_BYTES)
         has_masks = bool(masks.saved_masks(draft.graph, draft.scale, least_mask))
@@ -83,7 +83,7 @@ def candidates(
                 distinct.setdefault((1, packs, *counts), recipe)
         elif step and _can_afford(recipe, step, joint):
             distinct[(recipe.step_tiles,)] = recipe
-    return [Candidate(recipe, joint, num_fwd_outputs, scale) for recipe in distinct.values()]
+    return [Candidate(recipe, original) for recipe in distinct.values()]
 
 
 def _can_afford(recipe: Recipe, step: survey.Site, joint: fx.GraphModule) -> bool:

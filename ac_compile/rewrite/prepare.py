@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ac_compile._torch import aot, ops
-from ac_compile._torch import rewrite_glue as glue
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.builder import Builder, evaluate
-from ac_compile.rewrite.nodes import arguments, name_of, value_of
-from ac_compile.rewrite.rules import MEAN, NO_REDUCTION
-from ac_compile.rewrite.sizes import is_computable, is_dense, shape_of
-from ac_compile.rewrite.splits import MOST_DROPPED_ROWS, is_reshape
+from .._torch import aot, ops
+from .._torch import rewrite_glue as glue
+from . import nodes
+from .builder import Builder
+from .nodes import arguments, name_of, value_of
+from .rules import MEAN, NO_REDUCTION
+from .sizes import is_computable, is_dense, shape_of
+from .splits import MOST_DROPPED_ROWS, is_reshape
 
 aten = torch.ops.aten
 _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
@@ -80,15 +80,6 @@ def remove_unused(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if not node.users and nodes.is_pure(node) and node.op != "placeholder":
             graph.erase_node(node)
-
-
-def refresh_views(graph: fx.Graph) -> None:
-    """Make the fake value of each view share the storage of what it now reads."""
-    for node in graph.nodes:
-        if node.op == "call_function" and ops.is_view(node):
-            source = value_of(nodes.producer(node).args[0])
-            if not all(glue.share_storage(value, source) for value in nodes.returned_values(node)):
-                node.meta["val"] = evaluate(node)
 
 
 def _skip_views(node: fx.Node) -> None:

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from ac_compile._torch import rewrite_glue as glue
-from ac_compile.rewrite import masks, nodes, prepare, survey
-from ac_compile.rewrite.builder import Builder
-from ac_compile.rewrite.early import find_early_gradients, move_early
-from ac_compile.rewrite.region import Region
-from ac_compile.rewrite.sizes import Scale
-from ac_compile.rewrite.tiles import Tiles
-from ac_compile.rewrite.unroll import unroll
+from .._torch import rewrite_glue as glue
+from . import masks, nodes, prepare, survey
+from .builder import Builder
+from .early import find_early_gradients, move_early
+from .region import Region
+from .sizes import Scale
+from .tiles import Tiles
+from .unroll import unroll
+from .values import SharedValues, input_values
 
 
 @dataclass(frozen=True)
@@ -104,23 +105,28 @@ class Draft:
         return [*map(self.scale.size_of, nodes.value_of(node).shape)]
 
 
-def start_draft(joint: fx.GraphModule, num_fwd_outputs: int, scale: Scale, *, draws_apart: bool) -> Draft:
-    builder = Builder(prepare.copy_in_passes(joint.graph, num_fwd_outputs))
+@dataclass(frozen=True)
+class Original:
+    """What every rewrite of one joint graph starts from."""
+
+    joint: fx.GraphModule
+    num_fwd_outputs: int
+    scale: Scale
+    values: SharedValues = field(default_factory=SharedValues)
+
+
+def start_draft(original: Original, *, draws_apart: bool) -> Draft:
+    builder = Builder(prepare.copy_in_passes(original.joint.graph, original.num_fwd_outputs), original.values)
     prepare.respell(builder)
     if draws_apart:
         masks.draw_masks_apart(builder)
-    return Draft(builder, scale)
+    return Draft(builder, original.scale)
 
 
-def input_values(joint: fx.GraphModule) -> list[object]:
-    return [nodes.value_of(node) for node in joint.graph.find_nodes(op="placeholder")]
-
-
-def apply(
-    recipe: Recipe, joint: fx.GraphModule, num_fwd_outputs: int, scale: Scale, least_bytes: int
-) -> Rewritten:
-    with glue.faking(input_values(joint)):
-        draft = start_draft(joint, num_fwd_outputs, scale, draws_apart=recipe.packs)
+def apply(recipe: Recipe, original: Original, least_bytes: int) -> Rewritten:
+    joint = original.joint
+    with glue.faking(input_values(joint.graph)):
+        draft = start_draft(original, draws_apart=recipe.packs)
         most_nodes = len(draft.graph.nodes) + recipe.new_nodes(joint)
         if recipe.packs:
             draft.pack(least_bytes // masks.LEAST_SHARE, for_forward=recipe.step_tiles > 1)
@@ -129,7 +135,6 @@ def apply(
         if (new_nodes := most_nodes - len(draft.graph.nodes)) > 0:
             draft.tile_blocks(recipe.most_tiles // recipe.step_tiles, new_nodes, least_bytes)
         prepare.remove_unused(draft.graph)
-        prepare.refresh_views(draft.graph)
     draft.graph.lint()
     module = glue.module_like(joint, draft.graph)
     regions = tuple(

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from ac_compile._torch import ops
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.rules import Whole
-from ac_compile.rewrite.splits import Axis, Split, split_at
+from .._torch import ops
+from . import nodes
+from .rules import Whole
+from .splits import Axis, Split, split_at
 
 Test = Callable[[fx.Node], bool]
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ac_compile.rewrite.nodes import Slot, arguments, name_of, operands, returned_values, value_of
-from ac_compile.rewrite.sizes import shape_of
+from .nodes import Slot, arguments, name_of, operands, returned_values, value_of
+from .sizes import shape_of
 
 
 class Whole(enum.Enum):

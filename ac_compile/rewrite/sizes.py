@@ -11,9 +11,9 @@ import sympy
 import torch
 from torch import fx
 
-from ac_compile._torch import ops
-from ac_compile._torch import rewrite_glue as glue
-from ac_compile.rewrite.nodes import is_constant, is_tensor, value_of
+from .._torch import ops
+from .._torch import rewrite_glue as glue
+from .nodes import is_constant, is_tensor, value_of
 
 Size: TypeAlias = int | sympy.Expr
 SizeOf: TypeAlias = Callable[[int | torch.SymInt], int]

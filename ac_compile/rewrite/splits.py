@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
-from ac_compile._torch import ops
-from ac_compile._torch import rewrite_glue as glue
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.nodes import Slot, name_of, value_of
-from ac_compile.rewrite.rules import Way, Whole, ways
-from ac_compile.rewrite.sizes import Size, is_computable, is_dense, plain, quotient, shape_of
+from .._torch import ops
+from .._torch import rewrite_glue as glue
+from . import nodes
+from .nodes import Slot, name_of, value_of
+from .rules import Way, Whole, ways
+from .sizes import Size, is_computable, is_dense, plain, quotient, shape_of
 
 RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 SLICES = ("slice", "slice_backward", "slice_scatter")

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ac_compile._torch import rewrite_glue as glue
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.loops import pass_windows
-from ac_compile.rewrite.nodes import value_of
-from ac_compile.rewrite.region import Region, grown_from
-from ac_compile.rewrite.rules import Whole
-from ac_compile.rewrite.sizes import Scale, Size, is_computable, plain
-from ac_compile.rewrite.splits import Axis, can_tile, is_reshape
+from .._torch import rewrite_glue as glue
+from . import nodes
+from .loops import pass_windows
+from .nodes import value_of
+from .region import Region, grown_from
+from .rules import Whole
+from .sizes import Scale, Size, is_computable, plain
+from .splits import Axis, can_tile, is_reshape
 
 _WIDE = 0.45
 """A block spreads through tensors with this share of its largest's elements: just under a gate's half."""

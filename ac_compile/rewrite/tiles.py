@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.builder import Builder
-from ac_compile.rewrite.sizes import Size, floor_divide, plain, quotient, shape_of
-from ac_compile.rewrite.splits import Axis
+from . import nodes
+from .builder import Builder
+from .sizes import Size, floor_divide, plain, quotient, shape_of
+from .splits import Axis
 
 aten = torch.ops.aten
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from ac_compile._torch import ops
-from ac_compile.rewrite import nodes
-from ac_compile.rewrite.builder import Builder
-from ac_compile.rewrite.loops import Loop, loops, pass_windows
-from ac_compile.rewrite.nodes import name_of, value_of
-from ac_compile.rewrite.region import Region
-from ac_compile.rewrite.rules import Whole
-from ac_compile.rewrite.sizes import Scale, Size, is_dense, shape_of, stride_order
-from ac_compile.rewrite.splits import Axis, Split, end_pad_index, is_reshape
-from ac_compile.rewrite.tiles import Tiles, with_size
+from .._torch import ops
+from . import nodes
+from .builder import Builder
+from .loops import Loop, loops, pass_windows
+from .nodes import name_of, value_of
+from .region import Region
+from .rules import Whole
+from .sizes import Scale, Size, is_dense, shape_of, stride_order
+from .splits import Axis, Split, end_pad_index, is_reshape
+from .tiles import Tiles, with_size
 
 aten = torch.ops.aten
 _RESULT_SHAPES = ("size", "input_sizes")
