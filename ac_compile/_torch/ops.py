@@ -72,11 +72,23 @@ def is_view(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and _returns_view(node.target)
 
 
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that owns the memory behind a view."""
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
+@cache
+def parameters(target: OpOverload) -> dict[str, Any]:
+    """Each parameter's name and default, in the schema's order."""
+    return {argument.name: argument.default_value for argument in target._schema.arguments}
+
+
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of an operator's call by name, with the defaults filled in."""
-    schema = node.target._schema.arguments
-    found = {argument.name: argument.default_value for argument in schema}
-    return found | dict(zip(found, node.args, strict=False)) | dict(node.kwargs)
+    defaults = parameters(node.target)
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
 def written_arguments(node: fx.Node) -> list[fx.Node]:

@@ -28,12 +28,6 @@ def op_name(target: Any) -> str:
     return ""
 
 
-@functools.cache
-def parameters(op: OpOverload) -> dict[str, Any]:
-    """Each parameter's name and default, in the schema's order."""
-    return {argument.name: argument.default_value for argument in op._schema.arguments}
-
-
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.untyped_storage()._cdata == second.untyped_storage()._cdata
 

@@ -66,6 +66,11 @@ class Backend:
             request, settings = self.request(mode, options)
         except ValueError as error:
             return raising(error)
+        return self._compile(module, inputs, request, settings)
+
+    def _compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], request: Request, settings: dict[str, Any]
+    ) -> Callable[..., Any]:
         if self.budget.auto:
             request = replace(request, budget=_what_is_free(inputs))
         return self.runnable(compile_graph(module, inputs, request, settings))

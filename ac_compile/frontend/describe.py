@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from torch import fx
 
 from .._torch import ops
+from .._torch.ops import base_of
 from ..compilers.calls import Layout
 from ..errors import BudgetError
 from ..lift import Lifted
-from ..lift.kinds import base_of
 from ..lift.names import module_name, op_name, source_line
 from ..plan import Plan, TensorInfo, format_bytes, tensor_table
 from ..planner import Kind

@@ -74,9 +74,9 @@ class Menu:
 
     def _search(self, aim: Aim) -> Choice:
         if aim.tags is not Tags.HINTS:
-            lifted = lift(self.joint, self.num_fwd_outputs, self.sizes, self.request.target, aim.tags)
-            planner = Planner(lifted.problem)
-            return Choice(lifted, planner, planner.classic)
+            return Choice.as_written(
+                lift(self.joint, self.num_fwd_outputs, self.sizes, self.request.target, aim.tags)
+            )
         if aim == LOWEST:
             return self._chooser.lowest
         if aim == LEANEST:

@@ -6,7 +6,6 @@ import difflib
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -50,7 +49,7 @@ def compile(
     chosen.request(kwargs.get("mode"), kwargs.get("options"))
     found = _find_blocks(model, blocks)
     if not kwargs.get("disable"):
-        shared = SharedBackend(replace(chosen, budget=Budget(lowest=bool(chosen.budget)), on_miss="raise"))
+        shared = SharedBackend(Budget(lowest=bool(chosen.budget)), chosen.compiler, "raise", chosen.tiling)
         session = Session(model, chosen.budget, chosen.on_miss)
         dynamo.route_calls(model, _Caller(session, found, loss_only, kwargs | {"backend": shared}).__call__)
     return model

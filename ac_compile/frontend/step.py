@@ -18,8 +18,9 @@ from ..runtime.footprint import Recorder
 from ..runtime.recording import record
 from ..runtime.sharing import Surroundings
 from .allocation import Call
-from .backend import Backend, raising
+from .backend import Backend
 from .graph import Graph, Variant
+from .planning import Request
 from .routes import Allocation
 
 MODEL_FRAME, BLOCK_FRAME = "ac_compile_model", "ac_compile_block"
@@ -85,30 +86,17 @@ class Step:
 
 
 @dataclass(frozen=True)
-class SharedBackend:
+class SharedBackend(Backend):
     """Its graphs belong to no model and no budget, so models with equal settings share them."""
 
-    backend: Backend
-
-    def __call__(
-        self,
-        module: fx.GraphModule,
-        inputs: Sequence[Any],
-        mode: str | None = None,
-        options: dict[str, Any] | None = None,
+    def _compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], request: Request, settings: dict[str, Any]
     ) -> Callable[..., Any]:
-        try:
-            request, settings = self.backend.request(mode, options)
-        except ValueError as error:
-            return raising(error)
         source = dynamo.Source(module, inputs)
         role = {MODEL_FRAME: "model", BLOCK_FRAME: "block"}.get(source.code.co_name.rpartition("_")[0], "")
         graph = Graph(source, request, settings, role)
         run = graph.compile_first(inputs)
         return partial(_run_inference, module, run) if graph.first is None else partial(_run_training, graph)
-
-    def reset(self) -> None:
-        self.backend.reset()
 
 
 def _run_training(graph: Graph, *args: Any) -> Sequence[Any]:

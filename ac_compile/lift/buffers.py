@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from torch import fx
 
 from .._torch import ops
+from .._torch.ops import base_of
 from ..compilers.calls import Call, Layout
 from ..compilers.fusion import is_elementwise
 from ..planner import Buffer, Kind
 from .costs import bytes_read
 from .facts import Facts
-from .kinds import base_of
 from .memory import Ruler
 from .tags import Wish
 

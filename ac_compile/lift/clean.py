@@ -8,7 +8,8 @@ from typing import Any
 from torch import fx
 
 from .._torch import aot, ops, symbols
-from .kinds import Nature, base_of, nature_of
+from .._torch.ops import base_of
+from .kinds import Nature, nature_of
 from .passes import settle_passes
 
 

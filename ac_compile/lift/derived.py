@@ -7,11 +7,12 @@ import operator
 from torch import fx
 
 from .._torch import ops, symbols
+from .._torch.ops import base_of
 from ..compilers.calls import Call
 from ..compilers.fusion import is_elementwise, is_fusible
 from .costs import weight_of
 from .facts import Facts
-from .kinds import Nature, base_of
+from .kinds import Nature
 from .tags import Wish
 
 # A value that several kernels read is folded into each only if it is this little work (see

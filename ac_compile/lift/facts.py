@@ -6,7 +6,8 @@ import torch
 from torch import fx
 
 from .._torch import aot, ops, symbols
-from .kinds import Nature, base_of, draw_device, nature_of
+from .._torch.ops import base_of
+from .kinds import Nature, draw_device, nature_of
 from .passes import backward_nodes, descendants
 from .tags import Tags, Wish, region_inputs, wishes
 

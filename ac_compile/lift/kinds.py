@@ -79,10 +79,3 @@ def draw_device(node: fx.Node) -> torch.device | None:
         return device if len(results) == 1 else None
     # torch saves and restores the current device's generator, whichever device the op runs on.
     return device if device.type == "cuda" and device.index == torch.cuda.current_device() else None
-
-
-def base_of(node: fx.Node) -> fx.Node:
-    """The node that owns the memory behind a view."""
-    while ops.is_view(node):
-        node = node.args[0]
-    return node

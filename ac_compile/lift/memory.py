@@ -12,12 +12,12 @@ import torch
 from torch import fx
 
 from .._torch import ops
+from .._torch.ops import base_of
 from .._torch.symbols import Sizes
 from ..compilers.calls import Call, Layout
 from ..compilers.devices import Profile
 from ..compilers.fusion import is_fusible
 from ..compilers.scratch import probe
-from .kinds import base_of
 
 # Without a compiler, flex_attention holds up to this many float32 score matrices at once.
 SCORE_COPIES = {"flex_attention": 5, "flex_attention_backward": 8}

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from .._torch import aot, ops
-from .kinds import base_of
+from .._torch.ops import base_of
 
 
 def settle_passes(graph: fx.Graph, num_fwd_outputs: int) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from torch import fx
 
 from .._torch import ops
-from .kinds import base_of
+from .._torch.ops import base_of
 
 
 class Tags(enum.Enum):

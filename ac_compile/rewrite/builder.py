@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from .._torch import aot
+from .._torch import aot, ops
 from .._torch import rewrite_glue as glue
 from . import nodes
 from .nodes import value_of
@@ -58,7 +58,7 @@ class Builder:
 
     def call_like(self, node: fx.Node, changes: dict[str, Any]) -> fx.Node:
         """The same operator, with some arguments changed by name."""
-        names = list(glue.parameters(node.target))[: len(node.args)]
+        names = list(ops.parameters(node.target))[: len(node.args)]
         args = [changes.get(name, argument) for name, argument in zip(names, node.args, strict=True)]
         kwargs = {name: argument for name, argument in changes.items() if name not in names}
         return self.call(node.target, *args, **{**node.kwargs, **kwargs})

@@ -90,11 +90,11 @@ def _is_sound(early: EarlyGradients) -> bool:
 
 def _reads_settled_inputs(graph: fx.Graph, early: EarlyGradients) -> bool:
     """An input that only the backward reads, or that it writes, may be another value by then."""
-    read = {nodes.base_of(source) for node in early.moved for source in node.all_input_nodes}
+    read = {ops.base_of(source) for node in early.moved for source in node.all_input_nodes}
     inputs = {node for node in read if node.op == "placeholder" and nodes.is_tensor(node)} - {early.factor}
     for node in graph.nodes:
         if nodes.is_forward(node) and not ops.is_view(node):
-            inputs -= {nodes.base_of(source) for source in node.all_input_nodes}
+            inputs -= {ops.base_of(source) for source in node.all_input_nodes}
     writes = (node for node in graph.nodes if ops.is_mutating(node.target) and not nodes.is_forward(node))
     return not inputs and read.isdisjoint(write.args[0] for write in writes)
 
@@ -116,7 +116,7 @@ def move_early(builder: Builder, region: Region, early: EarlyGradients) -> Regio
         copies[node] = builder.copy(node, copies)
     moved = Region({copies.get(op, op): split for op, split in region.splits.items()})
     # Autograd adds into a gradient, so none may be a saved tensor itself.
-    returned = {nodes.base_of(node) for node in builder.graph.output_node().all_input_nodes} - early.scaled
+    returned = {ops.base_of(node) for node in builder.graph.output_node().all_input_nodes} - early.scaled
     for node in reversed(early.moved):
         # Views and the small ops outside the region stay in the backward too, if it reads them.
         is_result = node in region and nodes.is_tensor(node) and not ops.is_view(node)

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from .._torch import ops
+from .._torch.ops import named_arguments
 from . import nodes
 from .nodes import name_of
 from .rules import RULES
@@ -48,7 +49,7 @@ def is_linear(node: fx.Node, scaled: Container[fx.Node]) -> bool:
         return True
     if not name_of(node) or node.target is torch.ops.aten.view.dtype:
         return False
-    given = nodes.arguments(node)
+    given = named_arguments(node)
     if given.get("rounding_mode") or given.get("reduce"):
         return False
     entries = list(nodes.entries(node))
@@ -63,7 +64,7 @@ def _groups(node: fx.Node) -> list[set[str]]:
     name = name_of(node)
     is_derivative = "_backward" in name and (name in RULES or torch.Tag.pointwise in node.target.tags)
     if is_derivative or ops.is_view(node) or name in _KEEP_ZERO.split():
-        return [{next(iter(nodes.arguments(node)))}]
+        return [{next(iter(named_arguments(node)))}]
     return _TERMS.get(name, [])
 
 

@@ -7,6 +7,7 @@ from torch import fx
 
 from .._torch import ops
 from .._torch import rewrite_glue as glue
+from .._torch.ops import named_arguments
 from . import nodes
 from .builder import Builder
 from .nodes import name_of, value_of
@@ -30,14 +31,14 @@ def draw_masks_apart(builder: Builder) -> None:
 
 
 def _can_draw_apart(node: fx.Node) -> bool:
-    source, chance, train = nodes.arguments(node).values()
+    source, chance, train = named_arguments(node).values()
     tensor = value_of(source)
     is_usual = train is not False and isinstance(chance, float) and 0 < chance < 1
     return is_usual and all(map(is_computable, tensor.shape)) and is_dense(tensor)
 
 
 def _draw_apart(builder: Builder, node: fx.Node) -> None:
-    source, chance, _ = nodes.arguments(node).values()
+    source, chance, _ = named_arguments(node).values()
     tensor = value_of(source)
     builder.place_before(node)
     builder.imitate(node)

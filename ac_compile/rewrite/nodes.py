@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .._torch import ops, symbols
 from .._torch import rewrite_glue as glue
+from .._torch.ops import named_arguments
 
 Slot = tuple[str, int]
 """Where an op takes a tensor: the parameter's name, and the place in it if it is a list."""
@@ -54,12 +55,6 @@ def returned_values(node: fx.Node) -> list[Any]:
     return list(value) if isinstance(value, tuple | list) else [value]
 
 
-def base_of(node: fx.Node) -> fx.Node:
-    while ops.is_view(node):
-        node = producer(node).args[0]
-    return node
-
-
 def is_constant(node: fx.Node) -> bool:
     """Whether it fills a contiguous tensor with one number."""
     return node.target is torch.ops.aten.full.default
@@ -69,7 +64,7 @@ def is_random(node: fx.Node) -> bool:
     if not name_of(node):
         return False
     if "scaled_dot_product" in name_of(node):  # Tagged random even without dropout.
-        return bool(arguments(node).get("dropout_p"))
+        return bool(named_arguments(node).get("dropout_p"))
     return torch.Tag.nondeterministic_seeded in node.target.tags or "inductor_rand" in name_of(node)
 
 
@@ -95,20 +90,14 @@ def has_binding_tag(node: fx.Node) -> bool:
     return getattr(node.meta.get("recompute"), "name", "").startswith("MUST")
 
 
-def arguments(node: fx.Node) -> dict[str, Any]:
-    """An operator's arguments by name, defaults included."""
-    defaults = glue.parameters(node.target)
-    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
-
-
 def entries(node: fx.Node) -> Iterator[tuple[Slot, Any]]:
     """Every argument, with lists spread out."""
-    return _spread(arguments(node).items())
+    return _spread(named_arguments(node).items())
 
 
 def operands(node: fx.Node) -> dict[Slot, fx.Node]:
     """The tensors among the arguments."""
-    given = [*zip(glue.parameters(node.target), node.args, strict=False), *node.kwargs.items()]
+    given = [*zip(ops.parameters(node.target), node.args, strict=False), *node.kwargs.items()]
     return {slot: entry for slot, entry in _spread(given) if is_tensor(entry)}
 
 

@@ -7,9 +7,10 @@ from torch import fx
 
 from .._torch import aot, ops
 from .._torch import rewrite_glue as glue
+from .._torch.ops import named_arguments
 from . import nodes
 from .builder import Builder
-from .nodes import arguments, name_of, value_of
+from .nodes import name_of, value_of
 from .rules import MEAN, NO_REDUCTION
 from .sizes import is_computable, is_dense, shape_of
 from .splits import MOST_DROPPED_ROWS, is_reshape
@@ -111,7 +112,7 @@ def _pin_raw_storages(graph: fx.Graph) -> None:
     """`as_strided` sees the storage behind its input, which joined tiles may lay out in another way."""
     for node in graph.nodes:
         if name_of(node).startswith("as_strided") and not is_reshape(node):
-            nodes.producer(nodes.base_of(node.args[0])).meta[nodes.STAYS_WHOLE] = True
+            nodes.producer(ops.base_of(node.args[0])).meta[nodes.STAYS_WHOLE] = True
 
 
 def _size_from_inputs(builder: Builder, node: fx.Node) -> None:
@@ -131,7 +132,7 @@ def _fill(builder: Builder, node: fx.Node) -> None:
 
 def _padding(builder: Builder, node: fx.Node) -> None:
     """A few constant rows joined to the end, as Inductor aligns a matmul, are a padding."""
-    given, rank = arguments(node), value_of(node).dim()
+    given, rank = named_arguments(node), value_of(node).dim()
     if len(given["tensors"]) != 2 or not nodes.is_constant(given["tensors"][1]):
         return
     (source, filler), dim = given["tensors"], given["dim"] % rank
@@ -147,7 +148,7 @@ def _padding(builder: Builder, node: fx.Node) -> None:
 
 def _likelihood_by_rows(builder: Builder, node: fx.Node) -> None:
     """The total weight comes from the labels alone, so that a tile's gradient need not wait for the rest."""
-    given, call = arguments(node), builder.call
+    given, call = named_arguments(node), builder.call
     if given["reduction"] == NO_REDUCTION or value_of(given["self"]).dim() < 2:
         return
     dtype = value_of(given["self"]).dtype
@@ -166,7 +167,7 @@ def _likelihood_by_rows(builder: Builder, node: fx.Node) -> None:
 
 def _pick_by_rows(builder: Builder, node: fx.Node) -> None:
     """`x[arange(n), labels]` and its derivative, as a gather and a scatter."""
-    given, call = arguments(node), builder.call
+    given, call = named_arguments(node), builder.call
     shape = shape_of(value_of(given["self"]))
     if not _picks_one_in_each_row(given, shape):
         return

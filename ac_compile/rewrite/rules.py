@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from .nodes import Slot, arguments, name_of, operands, returned_values, value_of
+from .._torch.ops import named_arguments
+from .nodes import Slot, name_of, operands, returned_values, value_of
 from .sizes import shape_of
 
 
@@ -72,7 +73,7 @@ def _broadcast(node: fx.Node, dim: int, rank: int, names: str | None = None) -> 
 
 def _dims(node: fx.Node, rank: int) -> set[int]:
     """The dimensions that an op works along. Naming none means all."""
-    given = arguments(node).get("dim", arguments(node).get("dims"))
+    given = named_arguments(node).get("dim", named_arguments(node).get("dims"))
     listed = [given] if isinstance(given, int) else given or range(rank)
     return {dim % max(rank, 1) for dim in listed}
 
@@ -88,7 +89,7 @@ def _pointwise(node: fx.Node) -> Iterator[Way]:
 
 @_rule("permute t transpose")
 def _permutation(node: fx.Node) -> Iterator[Way]:
-    rank, given = _rank(node), arguments(node)
+    rank, given = _rank(node), named_arguments(node)
     order = list(given.get("dims", range(rank)))
     if name_of(node) != "permute" and rank > 1:
         first, second = given.get("dim0", 0), given.get("dim1", 1)
@@ -114,7 +115,9 @@ def _along(node: fx.Node) -> Iterator[Way]:
 
 @_rule("constant_pad_nd")
 def _padding(node: fx.Node) -> Iterator[Way]:
-    padded = {_rank(node) - 1 - place // 2 for place, pad in enumerate(arguments(node)["pad"]) if pad != 0}
+    padded = {
+        _rank(node) - 1 - place // 2 for place, pad in enumerate(named_arguments(node)["pad"]) if pad != 0
+    }
     return _except(node, padded)
 
 
@@ -166,7 +169,7 @@ def _embedding(node: fx.Node) -> Iterator[Way]:
 @_rule("index _unsafe_index index_put _unsafe_index_put")
 def _indexing(node: fx.Node) -> Iterator[Way]:
     """Along the leading dimensions that are not indexed."""
-    given = arguments(node)
+    given = named_arguments(node)
     indexed = [place for place, index in enumerate(given["indices"]) if index is not None]
     # Indices with a gap between them put their dimensions first.
     is_adjacent = indexed[-1] - indexed[0] == len(indexed) - 1
@@ -177,7 +180,7 @@ def _indexing(node: fx.Node) -> Iterator[Way]:
 
 def _indexed_rank(node: fx.Node) -> int | None:
     """The rank of `self[indices]`, unless an index is a mask."""
-    indices = [index for index in arguments(node)["indices"] if index is not None]
+    indices = [index for index in named_arguments(node)["indices"] if index is not None]
     if any(value_of(index).dtype in (torch.bool, torch.uint8) for index in indices):
         return None
     return _rank(node.args[0]) - len(indices) + max(map(_rank, indices))
@@ -185,7 +188,7 @@ def _indexed_rank(node: fx.Node) -> int | None:
 
 @_rule("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
 def _row_norm(node: fx.Node) -> Iterator[Way]:
-    given, others = arguments(node), len(returned_values(node)) - 1
+    given, others = named_arguments(node), len(returned_values(node)) - 1
     for dim in range(_rank(given["input"]) - len(given["normalized_shape"])):
         rest = Whole.SUM if "grad_out" in given else dim
         yield Way(_named(node, "grad_out input mean rstd", dim), (dim, *[rest] * others))
@@ -214,7 +217,7 @@ def _per_sample_backward(node: fx.Node) -> Iterator[Way]:
 @_rule("_native_batch_norm_legit_no_training native_batch_norm_backward")
 def _frozen_batch_norm(node: fx.Node) -> Iterator[Way]:
     """In training it mixes the rows."""
-    given = arguments(node)
+    given = named_arguments(node)
     if not given.get("train"):
         rest = Whole.SUM if "grad_out" in given else Whole.SAME
         yield Way(_named(node, "grad_out input", 0), (0, rest, rest))
@@ -223,14 +226,14 @@ def _frozen_batch_norm(node: fx.Node) -> Iterator[Way]:
 @_rule("nll_loss_forward nll_loss2d_forward")
 def _likelihood(node: fx.Node) -> Iterator[Way]:
     """`prepare` takes the reduction out, since the backward needs the total weight before any tile."""
-    if arguments(node)["reduction"] == NO_REDUCTION:
+    if named_arguments(node)["reduction"] == NO_REDUCTION:
         for dim in range(_rank(node)):
             yield Way({("self", 0): _past_classes(dim), ("target", 0): dim}, (dim, Whole.SAME))
 
 
 @_rule("nll_loss_backward nll_loss2d_backward")
 def _likelihood_backward(node: fx.Node) -> Iterator[Way]:
-    per_row = "grad_output" if arguments(node)["reduction"] == NO_REDUCTION else ""
+    per_row = "grad_output" if named_arguments(node)["reduction"] == NO_REDUCTION else ""
     for dim in range(_rank(node) - 1):
         sliced = {("self", 0): _past_classes(dim), **_named(node, f"target {per_row}", dim)}
         yield Way(sliced, (_past_classes(dim),))
@@ -245,7 +248,7 @@ def _past_classes(dim: int) -> int:
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits""")
 def _elementwise_loss(node: fx.Node) -> Iterator[Way]:
     rank = max(map(_rank, operands(node).values()))
-    is_mean = arguments(node)["reduction"] == MEAN
+    is_mean = named_arguments(node)["reduction"] == MEAN
     for dim in range(rank):
         sliced = _broadcast(node, dim, rank)
         if ("self", 0) in sliced:
@@ -258,7 +261,7 @@ def _elementwise_loss(node: fx.Node) -> Iterator[Way]:
     _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward""")
 def _attention(node: fx.Node) -> Iterator[Way]:
     """Along the batch and the heads. Without dropout the results past the second hold nothing per row."""
-    given, values = arguments(node), returned_values(node)
+    given, values = named_arguments(node), returned_values(node)
     is_backward = "grad_out" in given or "grad_out_" in given
     if given.get("return_debug_mask") or _rank(given["query"]) != 4:
         return

@@ -10,6 +10,7 @@ from torch import fx
 
 from .._torch import ops
 from .._torch import rewrite_glue as glue
+from .._torch.ops import named_arguments
 from . import nodes
 from .nodes import Slot, name_of, value_of
 from .rules import Way, Whole, ways
@@ -49,7 +50,7 @@ def split_at(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
         return None
     if is_reshape(node):
         return _reshape(node, place, axis)
-    if name_of(node) in SLICES and nodes.arguments(node)["dim"] % value_of(node).dim() == axis.dim:
+    if name_of(node) in SLICES and named_arguments(node)["dim"] % value_of(node).dim() == axis.dim:
         return _shortening(node, place, axis)
     if name_of(node) == "constant_pad_nd" and any(_pads(node, axis)):
         return _lengthening(node, place, axis)
@@ -82,7 +83,7 @@ def is_reshape(node: fx.Node) -> bool:
     """Whether it keeps the elements and their order."""
     if name_of(node) == "as_strided":  # Inductor's GroupNorm reshapes with it.
         source, result = value_of(node.args[0]), value_of(node)
-        is_whole = not ops.is_view(node.args[0]) and not nodes.arguments(node)["storage_offset"]
+        is_whole = not ops.is_view(node.args[0]) and not named_arguments(node)["storage_offset"]
         is_same = glue.expression(source.numel()) == glue.expression(result.numel())
         return (
             is_whole
@@ -139,7 +140,7 @@ def end_pad_index(rank: int, axis: Axis) -> int:
 
 def _pads(node: fx.Node, axis: Axis) -> list[int | fx.Node]:
     end = end_pad_index(value_of(node).dim(), axis)
-    return nodes.arguments(node)["pad"][end - 1 : end + 1]
+    return named_arguments(node)["pad"][end - 1 : end + 1]
 
 
 def _lengthening(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
@@ -154,7 +155,7 @@ def _lengthening(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
 
 
 def _shortening(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
-    given, operands = nodes.arguments(node), nodes.operands(node)
+    given, operands = named_arguments(node), nodes.operands(node)
     tensors: dict[Slot | int, fx.Node] = {0: node}
     tensors.update(operands.items())
     lengths = {key: plain(shape_of(value_of(tensor))[axis.dim]) for key, tensor in tensors.items()}

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from .._torch import ops
+from .._torch.ops import named_arguments
 from . import nodes
 from .builder import Builder
 from .loops import Loop, loops, pass_windows
@@ -118,7 +119,7 @@ class _Unroller:
         return self._add(node, piece, tile) if self.region.part(node) is Whole.SUM else piece
 
     def _operands(self, node: fx.Node, split: Split, tile: int) -> dict[str, Any]:
-        given = nodes.arguments(node)
+        given = named_arguments(node)
         changes: dict[str, Any] = {}
         for (name, place), operand in nodes.operands(node).items():
             piece = self._read(operand, split.inputs.get((name, place)), tile)
@@ -140,7 +141,7 @@ class _Unroller:
         return self.slices[whole, axis]
 
     def _apply(self, node: fx.Node, split: Split, changes: dict[str, Any], tile: int) -> fx.Node:
-        given = nodes.arguments(node)
+        given = named_arguments(node)
         if is_reshape(node):
             return self.builder.reshape(next(iter(changes.values())), self._shape(node, tile))
         for name in given:
@@ -190,7 +191,7 @@ class _Unroller:
         """A later term of a matmul along the rows. The first one has brought the bias."""
         *_, left, right = changes.values()
         product, accumulate = _PRODUCTS[value_of(node).dim()]
-        alpha = nodes.arguments(node).get("alpha", 1)
+        alpha = named_arguments(node).get("alpha", 1)
         options = {} if alpha == 1 else {"alpha": alpha}
         if value_of(left).dtype == _wide(node):
             total = self.builder.call(accumulate, self.totals[node][0], left, right, **options)
