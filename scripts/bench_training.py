@@ -1,7 +1,8 @@
 """The figures in docs/training.md: python scripts/bench_training.py [--compiler inductor] [PART ...]
 
 peaks: every step's measured peak under a budget of half the peak with no budget.
-ranks: the same on two processes. split: the step time of eight graphs against one. cap: a real memory cap.
+trainer: the same over 30 steps of Transformers' Trainer. ranks: the same on two processes.
+split: the step time of eight graphs against one. cap: a real memory cap.
 """
 
 from __future__ import annotations
@@ -28,10 +29,12 @@ KIT = Path(__file__).parents[1] / "test" / "training"
 sys.path.insert(0, str(KIT))
 
 from tiny_transformers import FAMILIES, gpt2, llama, text  # noqa: E402
+from trainer_runs import examples, run_trainer, with_lora  # noqa: E402
 from training_kit import Block, Broken, Stack, rows, train  # noqa: E402
 
 Setting = tuple[str, nn.Module, list[Any], dict[str, Any]]
 PEAK_HEADER = "| setting | no budget | budget | each step | within |\n|---|---|---|---|---|"
+CHECKPOINTING = "llama, `gradient_checkpointing_enable()`"
 ROUNDS = 15
 
 
@@ -47,13 +50,6 @@ def settings() -> Iterator[Setting]:
     model = llama(layers=4)[0].train()
     batches = [text(8, 64) | {"use_cache": False}] * 2
     yield "llama, `blocks=`", model, batches, {"blocks": model.model.layers}
-    yield "gpt2, LoRA, padded lengths", with_lora(gpt2()[0]), [text(8, n) for n in (56, 64, 60)], {}
-
-
-def with_lora(model: nn.Module) -> nn.Module:
-    import peft
-
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)).train()
 
 
 def loss_of(result: Any) -> torch.Tensor:
@@ -75,10 +71,38 @@ def peaks(compiler: str) -> None:
         print(peak_row(name, usual, usual // 2, train(model, batches, loss_of)[0]), flush=True)
 
 
-def ranks(_: str) -> None:
+def trainer_settings() -> Iterator[tuple[str, nn.Module, Callable[..., Any]]]:
+    for name, make in FAMILIES.items():
+        yield name, *make()
+    yield "gpt2, LoRA", with_lora(gpt2()[0]), text
+    yield CHECKPOINTING, *llama()
+
+
+def trainer(compiler: str) -> None:
+    print("\nPeaks in KiB under Trainer.\n")
+    print(
+        "| setting | no budget | budget | first step | highest step | losses differ by |"
+        + "\n"
+        + "|---" * 6
+        + "|"
+    )
+    for name, model, batch in trainer_settings():
+        torch.compiler.reset()
+        dataset, settings = examples(batch), {"compiler": compiler, "tiling": False}
+        usual = run_trainer(ac_compile.compile(copy.deepcopy(model), **settings), dataset)
+        budget = max(usual.peaks) // 2
+        if name == CHECKPOINTING:
+            model.gradient_checkpointing_enable()
+        found = run_trainer(ac_compile.compile(model, budget, on_miss="warn", **settings), dataset)
+        sizes = (max(usual.peaks), budget, found.peaks[0], max(found.peaks))
+        gap = max(abs(a - b) for a, b in zip(found.losses, usual.losses, strict=True))
+        print(f"| {name} | {' | '.join(str(size // 1024) for size in sizes)} | {gap:.1g} |", flush=True)
+
+
+def ranks(compiler: str) -> None:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    command = [*launcher, str(KIT / "training_ranks.py"), "ddp", "fsdp", "tensor_parallel"]
-    print(f"\nPeaks in KiB on rank 0 of 2, with aot_eager.\n\n{PEAK_HEADER}")
+    command = [*launcher, str(KIT / "training_ranks.py"), compiler, "ddp", "fsdp", "tensor_parallel"]
+    print(f"\nPeaks in KiB on rank 0 of 2.\n\n{PEAK_HEADER}")
     for line in subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines():
         _, name, figures = line.split(maxsplit=2)
         print(peak_row(name, **json.loads(figures)))
@@ -127,7 +151,7 @@ def cap(_: str) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peaks, ranks, split, cap)}
+    parts = {part.__name__: part for part in (peaks, trainer, ranks, split, cap)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--compiler", default="aot_eager", choices=["aot_eager", "inductor"])

@@ -13,7 +13,7 @@ from .._torch.inductor import mark_buffer
 from ..lift import Lifted
 from ..lift.kinds import Nature, draw_device
 from ..planner import Schedule, verify
-from . import replay
+from . import byte_masks, replay
 from .snapshot import add_snapshot
 
 
@@ -34,6 +34,7 @@ class _Writer:
         """Views and folded ops, by what they were made from."""
         self.kernel = 0
         """Goes up at each op that fuses with nothing."""
+        self.byte_masks = byte_masks.worth_converting(lifted)
         self.states: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[fx.Node, fx.Node] = {}
         self.saved: dict[fx.Node, fx.Node] = {}
@@ -77,6 +78,8 @@ class _Writer:
             replay.replay(result, state)
         elif repeated and self.facts.nature[node] is not Nature.PURE:
             result, self.states[node] = replay.record(result, draw_device(node))
+        if node in self.byte_masks:
+            result = byte_masks.as_bytes(self.graph, result)
         mark_buffer(result)
         self._unpack(node, result)
 
@@ -119,7 +122,9 @@ class _Writer:
                     self.forward, self.latest[node], node in self.facts.addressed
                 )
             return self._here(self.snapshots[node])
-        return self._here(self.latest[node])
+        value = self._here(self.latest[node])
+        # Anew for each reader, or Inductor might store the mask that they share.
+        return byte_masks.as_mask(self.graph, value) if node in self.byte_masks else value
 
     def _here(self, value: fx.Node) -> Any:
         if value.graph is self.graph:

@@ -127,7 +127,7 @@ class Chooser:
         if not self.tiling:
             return []
         return rewrite.candidates(
-            self.joint, self.num_fwd_outputs, self.sizes, guardable_sizes(self.joint.graph)
+            self.joint, self.num_fwd_outputs, self.sizes, guardable_sizes(self.joint.graph), self.target.fused
         )
 
     def _version(self, index: int) -> _Version:

@@ -78,18 +78,20 @@ def _reads_in_backward(user: fx.Node) -> bool:
     return user.op != "output" and not nodes.is_forward(user)
 
 
-def pack(builder: Builder, mask: fx.Node, *, for_forward: bool) -> None:
+def pack(builder: Builder, mask: fx.Node, *, for_forward: bool, fused: bool) -> None:
     """Have the backward read the mask from its bits, and the forward too if the mask waits for a loop."""
+    # Inductor's C++ is vectorised for floats and not for bytes. Unfused, floats would take memory.
+    working = torch.float32 if fused else torch.uint8
     readers = [user for user in builder.graph.nodes if user in mask.users and user.op != "output"]
     builder.place_before(mask.next)
     builder.imitate(mask)
-    packed = _packed(builder, mask)
+    packed = _packed(builder, mask, working)
     for forward in (True, False) if for_forward else (False,):
         group = [r for r in readers if nodes.is_forward(r) == forward and not ops.is_mutating(r.target)]
         if group:
             builder.place_before(group[0])
             builder.imitate(group[0], tagged=False, phase=nodes.FORWARD if forward else nodes.BACKWARD)
-            unpacked = _unpacked(builder, packed, value_of(mask))
+            unpacked = _unpacked(builder, packed, value_of(mask), working)
             for reader in group:
                 reader.replace_input_with(mask, unpacked)
 
@@ -101,7 +103,7 @@ def _bit_values(builder: Builder, device: torch.device) -> fx.Node:
     return builder.call(aten.bitwise_left_shift.Tensor, builder.full([], 1, value_of(places)), places)
 
 
-def _packed(builder: Builder, mask: fx.Node) -> fx.Node:
+def _packed(builder: Builder, mask: fx.Node, working: torch.dtype) -> fx.Node:
     """Bit k holds the k-th eighth of the last dimension: whole runs of elements vectorise well."""
     *leading, length = shape_of(value_of(mask))
     run = quotient(length, BITS)
@@ -109,17 +111,19 @@ def _packed(builder: Builder, mask: fx.Node) -> fx.Node:
         run = floor_divide(length + BITS - 1, BITS)
         mask = builder.call(aten.constant_pad_nd.default, mask, builder.shape([0, run * BITS - length]), 0)
     eighths = builder.reshape(mask, [*leading, BITS, run])
-    bits = builder.call(aten.mul.Tensor, eighths, _bit_values(builder, value_of(mask).device))
-    packed = builder.call(aten.sum.dim_IntList, bits, [-2], True, dtype=torch.uint8)
-    packed.meta[nodes.STAYS_WHOLE] = True
+    values = builder.cast(_bit_values(builder, value_of(mask).device), working)
+    bits = builder.call(aten.mul.Tensor, eighths, values)
+    total = builder.call(aten.sum.dim_IntList, bits, [-2], True, dtype=working)
+    packed = builder.cast(total, torch.uint8)
+    total.meta[nodes.STAYS_WHOLE] = packed.meta[nodes.STAYS_WHOLE] = True
     return packed
 
 
-def _unpacked(builder: Builder, packed: fx.Node, mask: torch.Tensor) -> fx.Node:
+def _unpacked(builder: Builder, packed: fx.Node, mask: torch.Tensor, working: torch.dtype) -> fx.Node:
     *leading, length = shape_of(mask)
     bits = builder.call(aten.bitwise_and.Tensor, packed, _bit_values(builder, mask.device))
     padded = [*leading, shape_of(value_of(packed))[-1] * BITS]
-    unpacked = builder.reshape(builder.call(aten.ne.Scalar, bits, 0), padded)
+    unpacked = builder.reshape(builder.call(aten.ne.Scalar, builder.cast(bits, working), 0), padded)
     if quotient(length, BITS) is None:
         unpacked = builder.call(aten.slice.Tensor, unpacked, len(leading), 0, builder.size(length))
     return builder.contiguous(unpacked)

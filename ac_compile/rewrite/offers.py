@@ -59,7 +59,11 @@ class Candidate:
 
 
 def candidates(
-    joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf, least_of: SizeOf = glue.traced_value
+    joint: fx.GraphModule,
+    num_fwd_outputs: int,
+    size_of: SizeOf,
+    least_of: SizeOf = glue.traced_value,
+    fused: bool = False,
 ) -> list[Candidate]:
     """From the mildest to the most aggressive. No condition asks more of a size than `least_of` gives."""
     scale = Scale(size_of, least_of)
@@ -68,7 +72,7 @@ def candidates(
         return []
     if not prepare.can_rewrite(joint.graph):
         return []
-    original = Original(joint, num_fwd_outputs, scale)
+    original = Original(joint, num_fwd_outputs, scale, fused)
     with glue.faking(input_values(joint.graph)):
         draft = start_draft(original, draws_apart=True)
         blocks = survey.find_blocks(draft.graph, draft.scale, LEAST_BYTES)

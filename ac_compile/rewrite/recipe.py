@@ -76,9 +76,9 @@ class Draft:
     def graph(self) -> fx.Graph:
         return self.builder.graph
 
-    def pack(self, least_bytes: int, *, for_forward: bool) -> None:
+    def pack(self, least_bytes: int, *, for_forward: bool, fused: bool) -> None:
         for mask in masks.saved_masks(self.graph, self.scale, least_bytes):
-            masks.pack(self.builder, mask, for_forward=for_forward)
+            masks.pack(self.builder, mask, for_forward=for_forward, fused=fused)
             self.regions[f"mask {self._shape(mask)} at one bit an element"] += 1
 
     def tile(self, site: survey.Site, count: int, name: str) -> None:
@@ -112,6 +112,8 @@ class Original:
     joint: fx.GraphModule
     num_fwd_outputs: int
     scale: Scale
+    fused: bool
+    """Inductor will compile the result."""
     values: SharedValues = field(default_factory=SharedValues)
 
 
@@ -129,7 +131,9 @@ def apply(recipe: Recipe, original: Original, least_bytes: int) -> Rewritten:
         draft = start_draft(original, draws_apart=recipe.packs)
         most_nodes = len(draft.graph.nodes) + recipe.new_nodes(joint)
         if recipe.packs:
-            draft.pack(least_bytes // masks.LEAST_SHARE, for_forward=recipe.step_tiles > 1)
+            draft.pack(
+                least_bytes // masks.LEAST_SHARE, for_forward=recipe.step_tiles > 1, fused=original.fused
+            )
         if recipe.step_tiles > 1 and (step := survey.find_step(draft.graph, draft.scale, least_bytes)):
             draft.tile(step, min(recipe.step_tiles, step.most_tiles), "the step around")
         if (new_nodes := most_nodes - len(draft.graph.nodes)) > 0:

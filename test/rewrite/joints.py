@@ -39,9 +39,10 @@ class Joint:
     module: fx.GraphModule
     num_fwd_outputs: int
     primals: list
+    fused: bool
 
     def candidates(self):
-        return rewrite.candidates(self.module, self.num_fwd_outputs, size_of)
+        return rewrite.candidates(self.module, self.num_fwd_outputs, size_of, fused=self.fused)
 
     def inputs(self, scale=0.7):
         """The call's own arguments, then seeded incoming gradients."""
@@ -69,7 +70,7 @@ def capture(function, *args, kind="aot_eager", dynamic=False):
     torch.compiler.reset()
     with contextlib.suppress(_Captured), torch._functorch.config.patch(enable_autograd_cache=False):
         torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
-    return Joint(*partitioner.found, primals)
+    return Joint(*partitioner.found, primals, fused=kind != "aot_eager")
 
 
 class _Meter(TorchDispatchMode):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_transformers import FAMILIES, VOCABULARY, gpt2, hf, llama, text
+from tiny_transformers import FAMILIES, gpt2, hf, llama, text
+from trainer_runs import examples, run_trainer, with_lora
 from training_kit import EXACT, check_half, train
 
 import ac_compile
@@ -36,45 +37,33 @@ def test_gradient_checkpointing_hides_no_layer_and_is_left_as_it_was(device):
     assert hooks and model.get_input_embeddings()._forward_hooks == hooks
 
 
-def losses_with_trainer(model, folder):
-    generator = torch.Generator().manual_seed(0)
-    lengths = torch.randint(49, 65, (64,), generator=generator).tolist()
-    dataset = [{"input_ids": torch.randint(3, VOCABULARY, (n,), generator=generator)} for n in lengths]
-
-    def pad(examples):
-        ids = torch.nn.utils.rnn.pad_sequence([each["input_ids"] for each in examples], batch_first=True)
-        return {
-            "input_ids": ids,
-            "attention_mask": (ids != 0).long(),
-            "labels": ids.masked_fill(ids == 0, -100),
-        }
-
-    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "bf16": True}
-    arguments = hf.TrainingArguments(
-        folder, max_steps=30, logging_steps=1, learning_rate=1e-2, use_cpu=True, report_to="none", **settings
-    )
-    trainer = hf.Trainer(model, arguments, pad, dataset)
-    trainer.train()
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry], trainer, dataset
-
-
 def test_trainer_with_lora_gives_an_unbudgeted_runs_losses(tmp_path):
     """In bf16, with dropout, accumulation and padded batches of changing length."""
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
-    model = peft.get_peft_model(gpt2(layers=1)[0], config)
+    model, dataset = with_lora(gpt2(layers=1)[0]), examples(text)
     plain = ac_compile.compile(copy.deepcopy(model), **EXACT)
-    expected, reference, _ = losses_with_trainer(plain, tmp_path)
+    expected = run_trainer(plain, dataset, measured=False)
     with ac_compile.record_plans() as plans:
-        found, trainer, dataset = losses_with_trainer(ac_compile.compile(model, "min", **EXACT), tmp_path)
-    assert found == expected and len(found) == 30
+        found = run_trainer(ac_compile.compile(model, "min", **EXACT), dataset, measured=False)
+    assert found.losses == expected.losses and len(found.losses) == 30
     assert plans[-1].recomputed
 
-    assert trainer.evaluate(dataset[:4])["eval_loss"] == reference.evaluate(dataset[:4])["eval_loss"]
+    ours, theirs = (run.trainer.evaluate(dataset[:4])["eval_loss"] for run in (found, expected))
+    assert ours == theirs
     prompt = {"input_ids": dataset[0]["input_ids"][None, :4], "max_new_tokens": 3, "pad_token_id": 0}
     assert torch.equal(model.eval().generate(**prompt), plain.eval().generate(**prompt))
     model.save_pretrained(tmp_path)
     assert peft.load_peft_weights(str(tmp_path)).keys() == peft.get_peft_model_state_dict(plain).keys()
+
+
+def test_each_step_of_trainer_takes_half_the_memory():
+    model, dataset = llama()[0], examples(text)
+    usual = run_trainer(copy.deepcopy(model), dataset, steps=2)
+    budget = max(usual.peaks) // 2
+    model.gradient_checkpointing_enable()
+    found = run_trainer(ac_compile.compile(model, budget, **EXACT), dataset, steps=2)
+    assert max(found.peaks) <= budget
+    assert found.losses == pytest.approx(usual.losses)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Run by torchrun on two ranks. Each scenario in the arguments checks itself, and prints its figures."""
+"""Run by torchrun on two ranks. The arguments are a compiler, then scenarios that check themselves."""
 
 import copy
 import datetime
@@ -19,12 +19,15 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from training_kit import EXACT, Block, Stack, rows, train
+from training_kit import Block, Stack, rows, train
 
 import ac_compile
 from ac_compile._torch.allocator import allocations
 from ac_compile._torch.eager_tensors import plain_parts
 from ac_compile.runtime import free_memory
+
+COMPILER, *SCENARIOS = sys.argv[1:]
+SETTINGS = {"compiler": COMPILER, "tiling": False}
 
 
 def whole(gradients):
@@ -53,7 +56,7 @@ def check(model, spread, counts, share=0.5, **options):
     usual = max(measured(spread(copy.deepcopy(model), lambda module: module), own)[0])
     budget = int(share * usual)
     peaks, found = measured(
-        spread(model, lambda module: ac_compile.compile(module, budget, **EXACT | options)), own
+        spread(model, lambda module: ac_compile.compile(module, budget, **SETTINGS | options)), own
     )
     assert max(peaks) <= budget, (peaks, budget)
     torch.testing.assert_close(list(map(whole, found)), expected, atol=1e-5, rtol=1e-4)
@@ -100,9 +103,9 @@ def fsdp_with_large_weights():
     sharded(model, lambda module: module)
     batches = [(torch.randn(8, 256),)] * 3
     with pytest.raises(ac_compile.BudgetError) as refusal:
-        ac_compile.compile(model, 1000, blocks=list(model), **EXACT)(*batches[0])
+        ac_compile.compile(model, 1000, blocks=list(model), **SETTINGS)(*batches[0])
     floor = refusal.value.floor
-    peaks, _ = measured(ac_compile.compile(model, floor, blocks=list(model), **EXACT), batches, torch.sum)
+    peaks, _ = measured(ac_compile.compile(model, floor, blocks=list(model), **SETTINGS), batches, torch.sum)
     assert floor / 3 < max(peaks) <= floor, (peaks, floor)
     return {"budget": floor, "peaks": peaks}
 
@@ -120,7 +123,7 @@ def tensor_parallel():
 
 def one_rank_is_short():
     """Rank 1's memory runs out after a good step. Both ranks raise, and both can go on."""
-    model = DistributedDataParallel(ac_compile.compile(Stack(depth=1), "auto", **EXACT))
+    model = DistributedDataParallel(ac_compile.compile(Stack(depth=1), "auto", **SETTINGS))
     for free in (10**9, 10**4 if dist.get_rank() else 10**9):
         with mock.patch.object(free_memory, "free_bytes", return_value=free):
             try:
@@ -137,7 +140,7 @@ def one_rank_is_short():
 def example():
     with mock.patch.object(sys, "path", [str(Path(__file__).parents[2] / "examples"), *sys.path]):
         main = importlib.import_module("fsdp2").main
-    losses = main(["--compiler", "aot_eager", "--steps", "2", "--budget", "100%"])
+    losses = main(["--compiler", COMPILER, "--steps", "2", "--budget", "100%"])
     assert losses[1] < losses[0]
     return {}
 
@@ -145,7 +148,7 @@ def example():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=3))
-    for name in sys.argv[1:]:
+    for name in SCENARIOS:
         torch.compiler.reset()
         torch.manual_seed(0)
         figures = globals()[name]()

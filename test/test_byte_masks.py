@@ -1,0 +1,38 @@
+"""Masks that Inductor stores on a CPU are kept as bytes."""
+
+import pytest
+import torch
+from helpers import leaf
+
+import ac_compile
+
+pytestmark = pytest.mark.slow
+
+
+def run_and_list_saved(function, x, weight, **options):
+    """Checks the results and gradients against eager's."""
+    saved, compiled = [], torch.compile(function, backend=ac_compile.backend(), **options)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t):
+        found = compiled(x, weight)
+    expected = function(x, weight)
+    torch.testing.assert_close(found, expected)
+    gradients = [torch.autograd.grad(each[0].square().sum(), (x, weight)) for each in (found, expected)]
+    torch.testing.assert_close(*gradients)
+    return saved
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_saved_mask_is_bytes_and_gives_the_same_gradients(dynamic):
+    def step(x, weight):
+        return ((x @ weight).t().relu() * 3,)
+
+    saved = run_and_list_saved(step, leaf(131, 8), leaf(8, 67), dynamic=dynamic)
+    assert torch.uint8 in saved and torch.bool not in saved
+
+
+def test_a_mask_that_is_returned_stays_boolean():
+    def step(x, weight):
+        mask = (product := x @ weight) > 0
+        return product * mask, mask
+
+    assert torch.uint8 not in run_and_list_saved(step, leaf(131, 8), leaf(8, 67))
