@@ -35,13 +35,13 @@ def prefers_channels_last(module: fx.GraphModule) -> bool:
     return bool(GraphLowering.decide_layout_opt(module, is_inference=False))
 
 
-def mark_buffer(node: fx.Node) -> None:
-    """The plan computes this value here, and not where it is read."""
-    node.meta[_BUFFER] = True
+def mark_buffer(node: fx.Node, always: bool) -> None:
+    """The plan computes this value here, and not where it is read. `always`: even by the next kernel."""
+    node.meta[_BUFFER] = always
 
 
 def marks_of(graph: fx.Graph) -> bytes:
-    return bytes(_BUFFER in node.meta for node in graph.nodes)
+    return bytes(node.meta.get(_BUFFER, -1) + 1 for node in graph.nodes)
 
 
 def keep_strides(node: fx.Node) -> None:
@@ -125,7 +125,7 @@ def holding_order(
         if node.graph not in outliving:
             outliving[node.graph] = _outliving_their_stage(node.graph, is_library_call)
         result = original(lowering, node)
-        if node in outliving[node.graph] and isinstance(result, ir.TensorBox):
+        if (node.meta.get(_BUFFER) or node in outliving[node.graph]) and isinstance(result, ir.TensorBox):
             result.realize()
         return result
 

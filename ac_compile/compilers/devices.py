@@ -46,7 +46,7 @@ class Profile:
 
 
 # One core of a current x86 server, measured. Only the ratios matter, and more cores keep them.
-CPU = Profile("cpu", 6e10, 6e10, 1.6e10, 3e-6, 4e-11, 9e-9, 4e-9, is_gpu=False)
+CPU = Profile("cpu", 6e10, 6e10, 1.6e10, 3e-6, 4e-11, 9e-9, 9e-9, is_gpu=False)
 # NVIDIA's data sheets (SXM, dense), times the 70% of FLOPs and 85% of bandwidth that kernels reach.
 A100 = Profile("a100", 0.7 * 19.5e12, 0.7 * 312e12, 0.85 * 2.04e12, 4e-6, 1e-13, 6e-12, 3e-12)
 H100 = Profile("h100", 0.7 * 67e12, 0.7 * 989e12, 0.85 * 3.35e12, 4e-6, 3e-14, 3e-12, 1.5e-12)

@@ -80,7 +80,7 @@ class _Writer:
             result, self.states[node] = replay.record(result, draw_device(node))
         if node in self.byte_masks:
             result = byte_masks.as_bytes(self.graph, result)
-        mark_buffer(result)
+        mark_buffer(result, always=node in self.lifted.stored)
         self._unpack(node, result)
 
     def _unpack(self, node: fx.Node, result: fx.Node) -> None:

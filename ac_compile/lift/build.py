@@ -17,7 +17,7 @@ from ..compilers.fusion import is_elementwise, is_fusible
 from ..planner import Buffer, Kind, Op, Problem
 from .buffers import Buffers, Reads
 from .costs import compute_seconds, loop_length
-from .derived import folded_nodes, free_nodes
+from .derived import broadcast_nodes, folded_nodes, free_nodes
 from .facts import Facts
 from .kinds import Nature, draw_device
 from .layouts import real_layouts
@@ -54,6 +54,8 @@ class Lifted:
     """None for the three markers."""
     buffer_nodes: list[fx.Node]
     derived: set[fx.Node]
+    stored: set[fx.Node]
+    """Results that Inductor is to write out, although it could fold them into their readers."""
     epilogues: tuple[list[fx.Node], list[fx.Node]]
     """The writes to inputs that end the forward, and the backward."""
     paging_seconds: float
@@ -90,8 +92,11 @@ class _Builder:
             for node in facts.nodes
             if node.op == "call_function" and node not in self.derived and node.target is not operator.getitem
         }
+        # With channels innermost, C++ cannot hoist a channel's value out of the loop, nor vectorise it.
+        is_slow_inline = ruler.channels_last and not ruler.profile.is_gpu
+        self.stored = broadcast_nodes(self.calls) if is_slow_inline else set()
         if ruler.fused:
-            self.derived |= folded_nodes(facts, self.calls)
+            self.derived |= folded_nodes(facts, self.calls, self.stored)
         self.buffers = Buffers(facts, ruler, self.derived, self.calls)
         self.ops: list[Op] = [Op()]
         self.op_nodes: list[fx.Node | None] = [None]
@@ -125,7 +130,16 @@ class _Builder:
         problem = Problem(tuple(self._with_stored_ops_dear()), tuple(buffers.all), self.boundary)
         paging = sum(map(self._paging, steps))
         return Lifted(
-            joint, problem, facts, self.ruler, self.op_nodes, buffers.nodes, self.derived, epilogues, paging
+            joint,
+            problem,
+            facts,
+            self.ruler,
+            self.op_nodes,
+            buffers.nodes,
+            self.derived,
+            self.stored,
+            epilogues,
+            paging,
         )
 
     def _incoming(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from .._torch import ops, symbols
 from .._torch.ops import base_of
 from ..compilers.calls import Call
 from ..compilers.fusion import is_elementwise, is_fusible
-from .costs import weight_of
+from .costs import loop_length, weight_of
 from .facts import Facts
 from .kinds import Nature
 from .tags import Wish
@@ -19,6 +19,8 @@ from .tags import Wish
 # costs.WEIGHTS), and if what it reads is hardly larger than itself.
 LIGHT = 6
 SLACK = 1.1
+BROADCAST = 64
+"""A reader whose loop is this many times longer would repeat a folded op as often."""
 
 
 def free_nodes(facts: Facts) -> set[fx.Node]:
@@ -36,7 +38,21 @@ def _is_free(node: fx.Node, facts: Facts) -> bool:
     )
 
 
-def folded_nodes(facts: Facts, calls: dict[fx.Node, Call]) -> set[fx.Node]:
+def broadcast_nodes(calls: dict[fx.Node, Call]) -> set[fx.Node]:
+    """Small elementwise results that a far longer loop reads, such as a norm's scale for each channel."""
+    return {
+        base
+        for reader, call in calls.items()
+        if is_fusible(reader.target)
+        for base in map(base_of, reader.all_input_nodes)
+        if base in calls
+        and is_elementwise(base.target)
+        and calls[base].inputs
+        and 1 < loop_length(calls[base]) <= loop_length(call) // BROADCAST
+    }
+
+
+def folded_nodes(facts: Facts, calls: dict[fx.Node, Call], stored: set[fx.Node]) -> set[fx.Node]:
     """Elementwise ops that Inductor computes inside their readers, and that are never worth saving."""
     readers: dict[fx.Node, set[fx.Node]] = {}
     stage, library_calls = {}, 0
@@ -52,7 +68,8 @@ def folded_nodes(facts: Facts, calls: dict[fx.Node, Call]) -> set[fx.Node]:
     for node, call in calls.items():
         users = readers.get(node, ())
         if (
-            node in facts.returned
+            node in stored
+            or node in facts.returned
             or node in facts.gradient_bases
             or not _can_fold(node, facts)
             or not all(_can_absorb(u, facts) for u in users)

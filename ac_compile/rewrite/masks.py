@@ -103,6 +103,13 @@ def _bit_values(builder: Builder, device: torch.device) -> fx.Node:
     return builder.call(aten.bitwise_left_shift.Tensor, builder.full([], 1, value_of(places)), places)
 
 
+def _passing(node: fx.Node) -> fx.Node:
+    """Floats that only stand in for bytes are no reason to tile."""
+    if value_of(node).is_floating_point():
+        node.meta[nodes.NEVER_STORED] = True
+    return node
+
+
 def _packed(builder: Builder, mask: fx.Node, working: torch.dtype) -> fx.Node:
     """Bit k holds the k-th eighth of the last dimension: whole runs of elements vectorise well."""
     *leading, length = shape_of(value_of(mask))
@@ -112,7 +119,7 @@ def _packed(builder: Builder, mask: fx.Node, working: torch.dtype) -> fx.Node:
         mask = builder.call(aten.constant_pad_nd.default, mask, builder.shape([0, run * BITS - length]), 0)
     eighths = builder.reshape(mask, [*leading, BITS, run])
     values = builder.cast(_bit_values(builder, value_of(mask).device), working)
-    bits = builder.call(aten.mul.Tensor, eighths, values)
+    bits = _passing(builder.call(aten.mul.Tensor, eighths, values))
     total = builder.call(aten.sum.dim_IntList, bits, [-2], True, dtype=working)
     packed = builder.cast(total, torch.uint8)
     total.meta[nodes.STAYS_WHOLE] = packed.meta[nodes.STAYS_WHOLE] = True
@@ -123,7 +130,7 @@ def _unpacked(builder: Builder, packed: fx.Node, mask: torch.Tensor, working: to
     *leading, length = shape_of(mask)
     bits = builder.call(aten.bitwise_and.Tensor, packed, _bit_values(builder, mask.device))
     padded = [*leading, shape_of(value_of(packed))[-1] * BITS]
-    unpacked = builder.reshape(builder.call(aten.ne.Scalar, builder.cast(bits, working), 0), padded)
+    unpacked = builder.reshape(builder.call(aten.ne.Scalar, _passing(builder.cast(bits, working)), 0), padded)
     if quotient(length, BITS) is None:
         unpacked = builder.call(aten.slice.Tensor, unpacked, len(leading), 0, builder.size(length))
     return builder.contiguous(unpacked)

@@ -20,6 +20,8 @@ Slot = tuple[str, int]
 FORWARD, BACKWARD = "is_forward", "is_backward"
 STAYS_WHOLE = "ac_compile_stays_whole"
 """A key of `meta`, on nodes that no region may take."""
+NEVER_STORED = "ac_compile_never_stored"
+"""A key of `meta`, on nodes that the compiler folds into their readers."""
 
 
 def name_of(node: fx.Node) -> str:

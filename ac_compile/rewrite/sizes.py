@@ -13,7 +13,7 @@ from torch import fx
 
 from .._torch import ops
 from .._torch import rewrite_glue as glue
-from .nodes import is_constant, is_tensor, value_of
+from .nodes import NEVER_STORED, is_constant, is_tensor, value_of
 
 Size: TypeAlias = int | sympy.Expr
 SizeOf: TypeAlias = Callable[[int | torch.SymInt], int]
@@ -89,6 +89,6 @@ class Scale:
         return self.elements(node) * value_of(node).element_size() if is_tensor(node) else 0
 
     def computed_bytes(self, node: fx.Node) -> int:
-        """Its bytes, unless it is an input, a view or a constant."""
+        """Its bytes, unless it is an input, a view, a constant or never stored."""
         is_computed = node.op == "call_function" and not ops.is_view(node) and not is_constant(node)
-        return self.bytes(node) if is_computed else 0
+        return self.bytes(node) if is_computed and NEVER_STORED not in node.meta else 0

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from joints import KINDS, capture, check_candidates
+from joints import KINDS, capture, check_candidates, run
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -126,6 +126,31 @@ def test_only_the_bits_of_a_mask_cross_to_the_backward(length):
         )
     ]
     assert [(value.dtype, value.numel()) for value in crossing] == [(torch.uint8, 128 * 8)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("block", "shapes"),
+    [
+        (gated, [(4, 64, 8), (8, 96), (8, 96), (96, 8)]),
+        (written_out, [(4, 3, 45, 4)] * 3),
+        (lambda x, a, b: F.conv2d(F.conv2d(x, a).tanh(), b), [(8, 2, 12, 12), (32, 2, 3, 3), (2, 32, 1, 1)]),
+    ],
+)
+def test_the_error_against_float64_is_at_most_doubled(block, shapes, dtype):
+    args = [leaf.detach().to(dtype).requires_grad_() for leaf in leaves(*shapes)]
+    joint = capture(block, *args)
+    inputs = joint.inputs()
+    exact = {arg.data_ptr(): arg.detach().double().requires_grad_() for arg in args}
+    block(*exact.values()).backward(inputs[-1].double())
+    expected = [exact[primal.data_ptr()].grad for primal in joint.primals]
+
+    def errors(module):
+        found = run(module, inputs).outputs[1:]
+        return torch.stack([(ours - true).norm() for ours, true in zip(found, expected, strict=True)])
+
+    worst = torch.stack([errors(candidate.build()) for candidate in joint.candidates()]).amax(0)
+    assert (worst <= 2 * errors(joint.module)).all(), (worst, errors(joint.module))
 
 
 def test_an_op_that_mixes_rows_gets_its_whole_input():

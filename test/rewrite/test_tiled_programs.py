@@ -1,6 +1,7 @@
 """Random programs: every candidate computes what the original does, whichever rows it follows."""
 
 import os
+import warnings
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from joints import KINDS, capture, check_candidates
 from programs import build, programs
 from torch.nn import functional as F
 
+import ac_compile
 from ac_compile.rewrite import offers
 
 EXAMPLES = int(os.environ.get("TILED_PROGRAMS", "4"))
@@ -61,10 +63,10 @@ def tiny_tiles(monkeypatch):
     monkeypatch.setattr(offers, "LEAST_BYTES", 2**10)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@seeded
-@given(st.lists(st.sampled_from(list(STEPS)), min_size=3, max_size=5), st.sampled_from(list(ENDS)))
-def test_programs_of_row_wise_and_mixing_ops(kind, steps, end):
+steps_and_end = st.lists(st.sampled_from(list(STEPS)), min_size=3, max_size=5), st.sampled_from(list(ENDS))
+
+
+def program_of(steps, end):
     def program(x, w):
         before, latest = x.cos(), (x @ w).sin()
         for step in steps:
@@ -72,8 +74,42 @@ def test_programs_of_row_wise_and_mixing_ops(kind, steps, end):
         return ENDS[end](latest + before)
 
     torch.manual_seed(0)
-    x, w = torch.randn(SHAPE, requires_grad=True), (torch.randn(WIDTH, WIDTH) / 3).requires_grad_()
-    check_candidates(capture(program, x, w, kind=kind))
+    return program, torch.randn(SHAPE, requires_grad=True), (torch.randn(WIDTH, WIDTH) / 3).requires_grad_()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@seeded
+@given(*steps_and_end)
+def test_programs_of_row_wise_and_mixing_ops(kind, steps, end):
+    check_candidates(capture(*program_of(steps, end), kind=kind))
+
+
+def test_tiled_programs_keep_to_their_plans_and_to_eagers_gradients():
+    tiled = []
+
+    @seeded
+    @given(*steps_and_end, st.sampled_from(["min", "40%", "60%"]))
+    def holds(steps, end, budget):
+        torch.compiler.reset()
+        program, *inputs = program_of(["wide", *steps], end)
+        backend = ac_compile.backend(budget, compiler="aot_eager", on_miss="warn")
+        compiled = torch.compile(program, backend=backend, fullgraph=True)
+
+        def step(function):
+            torch.manual_seed(1)
+            result = function(*inputs)
+            return result, *torch.autograd.grad(result, inputs, torch.ones_like(result))
+
+        with ac_compile.record_plans() as plans, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*cannot be met")
+            found = step(compiled)
+        for ours, theirs in zip(found, step(program), strict=True):
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5 * theirs.abs().max().item())
+        assert ac_compile.testing.measure_peak(step, compiled) <= plans[0].peak
+        tiled.append(bool(plans[0].tiled))
+
+    holds()
+    assert any(tiled)
 
 
 @seeded

@@ -1,8 +1,12 @@
-"""Masks that Inductor stores on a CPU are kept as bytes."""
+"""What keeps Inductor's C++ loops vectorised."""
+
+import re
 
 import pytest
 import torch
 from helpers import leaf
+from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 import ac_compile
 
@@ -36,3 +40,11 @@ def test_a_mask_that_is_returned_stays_boolean():
         return product * mask, mask
 
     assert torch.uint8 not in run_and_list_saved(step, leaf(131, 8), leaf(8, 67))
+
+
+def test_a_norms_scale_is_not_worked_out_again_for_each_pixel():
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.GroupNorm(4, 16), nn.Tanh())
+    _, sources = run_and_get_code(torch.compile(model, backend=ac_compile.backend()), leaf(2, 3, 16, 16))
+    kernels = [kernel for source in sources for kernel in re.findall(r"(?s)cpp_pybinding.*?'''\)", source)]
+    over_pixels = [kernel for kernel in kernels if "tanh" in kernel]
+    assert over_pixels and not any("sqrt" in kernel for kernel in over_pixels)
