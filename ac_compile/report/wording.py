@@ -7,6 +7,9 @@ from typing import NamedTuple
 from ..frontend.study import Study
 from ..plan import format_bytes
 
+NEAR_FLOOR = 2
+"""Compiled floors have been up to 1.8 times the planned ones."""
+
 
 class Entry(NamedTuple):
     name: str
@@ -80,6 +83,11 @@ def total(study: Study) -> Entry:
 
 def notes(study: Study) -> list[str]:
     found = list(study.plan.notes)
+    if study.fits and study.plan.tiled and (study.plan.budget or 0) < NEAR_FLOOR * study.floor:
+        found.append(
+            "this plan is tiled and near the floor, where Inductor's code can need well more than was "
+            "planned, so compile it to be sure that it fits"
+        )
     if not study.hardware.is_present:
         found.append("sizes and times are estimates for that device, and kernels' scratch space is left out")
     return found

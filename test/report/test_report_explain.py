@@ -207,3 +207,10 @@ def test_an_unknown_value_of_the_switch_is_named(logger, monkeypatch):
     monkeypatch.setenv("AC_COMPILE_LOG", "loud")
     with pytest.warns(UserWarning, match="AC_COMPILE_LOG='loud' is not known"):
         ac_compile.report.logs.log_if_asked()
+
+
+def test_a_tiled_plan_near_the_floor_says_that_compiling_may_need_more(roomy):
+    head, x, labels = nn.Linear(16, 2048), torch.zeros(256, 16), torch.zeros(256, dtype=torch.long)
+    report = explain(lambda x, labels: F.cross_entropy(head(x), labels), (x, labels), budget="min")
+    assert report.plan.tiled and "near the floor" in str(report)
+    assert "near the floor" not in str(roomy)
