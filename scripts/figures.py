@@ -32,10 +32,11 @@ def title(result: dict[str, Any]) -> str:
 def draw(result: dict[str, Any], path: Path) -> None:
     models = by_model(result)
     peers = list(dict.fromkeys(r["name"] for r in result["rows"] if "peak" in r and not r.get("ours")))
-    figure = Figure(figsize=(11, 3.1 * -(-len(models) // 3) + 0.9), layout="constrained")
+    grid = -(-len(models) // 3), min(len(models), 3)
+    figure = Figure(figsize=(11, 3.1 * grid[0] + 0.9), layout="constrained")
     legend = {}
     for index, (model, rows) in enumerate(models.items(), 1):
-        axes = figure.add_subplot(-(-len(models) // 3), 3, index)
+        axes = figure.add_subplot(*grid, index)
         measured = (row for row in rows.values() if row.get("right"))
         points = {
             row["name"]: (row["peak"] / MIB, row["seconds"] / rows["default"]["seconds"]) for row in measured

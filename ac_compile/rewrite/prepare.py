@@ -75,6 +75,7 @@ def respell(builder: Builder) -> None:
             rewrite(builder, node)
     remove_unused(builder.graph)
     _pin_raw_storages(builder.graph)
+    _pin_batch_statistics(builder.graph)
 
 
 def remove_unused(graph: fx.Graph) -> None:
@@ -113,6 +114,19 @@ def _pin_raw_storages(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if name_of(node).startswith("as_strided") and not is_reshape(node):
             nodes.producer(ops.base_of(node.args[0])).meta[nodes.STAYS_WHOLE] = True
+
+
+def _pin_batch_statistics(graph: fx.Graph) -> None:
+    """BatchNorm's input is read whole in any case, and a slice of its channels does not vectorise.
+
+    Summed in another order, the statistics would also round differently, which flips ReLUs downstream.
+    """
+    for node in graph.nodes:
+        if name_of(node) == "var_mean" and 0 in (named_arguments(node).get("dim") or ()):
+            source = ops.base_of(node.args[0])
+            if name_of(source) == "prims.convert_element_type":
+                source = ops.base_of(source.args[0])
+            node.meta[nodes.STAYS_WHOLE] = nodes.producer(source).meta[nodes.STAYS_WHOLE] = True
 
 
 def _size_from_inputs(builder: Builder, node: fx.Node) -> None:

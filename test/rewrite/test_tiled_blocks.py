@@ -96,11 +96,12 @@ def test_batch_norm_in_training_sees_the_whole_batch_and_updates_its_buffers_onc
     model = nn.Sequential(convolutions(nn.Identity()), convolutions(nn.BatchNorm2d(16)))
     _, runs = check_candidates(capture(model, torch.randn(7, 2, 8, 8), kind=kind))
     assert runs
-    for candidate, _ in runs:  # Decomposed, it may be tiled along the channels.
-        statistics = [
+    for candidate, _ in runs:
+        (statistics,) = (
             n for n in candidate.build().graph.nodes if "var_mean" in n.name or "norm_legit" in n.name
-        ]
-        assert {node.args[0].meta["val"].shape[0] for node in statistics} == {7}
+        )
+        assert statistics.args[0].meta["val"].shape == (7, 16, 8, 8)
+        assert statistics.args[0].target is aten.convolution.default
 
 
 @pytest.mark.parametrize("kind", KINDS)
