@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch._functorch import config as functorch_config
 from torch._inductor import config, ir
+from torch._inductor import graph as graph_lowering
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.graph import GraphLowering
@@ -22,7 +23,7 @@ from torch._inductor.scheduler import Scheduler
 
 from .aot import PartitionerBase, cond_in_regions
 
-_BUFFER = "ac_compile_buffer"
+_BUFFER, _COPYING = "ac_compile_buffer", "ac_compile_copying"
 # A kernel may run early, inside another, if its results are this small a part of what it reads.
 NEGLIGIBLE = 1 / 16
 
@@ -40,8 +41,13 @@ def mark_buffer(node: fx.Node, always: bool) -> None:
     node.meta[_BUFFER] = always
 
 
+def mark_copying(concatenation: fx.Node) -> None:
+    """The parts that exist by then keep memory of their own, and are copied into the result."""
+    concatenation.meta[_COPYING] = True
+
+
 def marks_of(graph: fx.Graph) -> bytes:
-    return bytes(node.meta.get(_BUFFER, -1) + 1 for node in graph.nodes)
+    return bytes(node.meta.get(_BUFFER, -1) + 1 + 4 * (_COPYING in node.meta) for node in graph.nodes)
 
 
 def keep_strides(node: fx.Node) -> None:
@@ -124,6 +130,8 @@ def holding_order(
     def run_node(original: Callable[..., Any], lowering: Any, node: fx.Node) -> Any:
         if node.graph not in outliving:
             outliving[node.graph] = _outliving_their_stage(node.graph, is_library_call)
+        for part in node.all_input_nodes if _COPYING in node.meta else ():
+            _settle_layout(lowering.env[part])
         result = original(lowering, node)
         if (node.meta.get(_BUFFER) or node in outliving[node.graph]) and isinstance(result, ir.TensorBox):
             result.realize()
@@ -158,6 +166,7 @@ def holding_order(
         config.patch(custom_partitioner_fn=CacheKey(key), reorder_for_peak_memory=False),
         # Inductor would decide for each pass by the convolutions in it, and copy between the layouts.
         config.patch(layout_optimization=channels_last, force_layout_optimization=channels_last),
+        _sharing_convolution_inputs() if channels_last else nullcontext(),
         wrapped(GraphLowering, "run_node", run_node),
         wrapped(Scheduler, "fuse_nodes", fuse_nodes),
         wrapped(Scheduler, "can_fuse", can_fuse),
@@ -165,6 +174,25 @@ def holding_order(
         wrapped(CppScheduling, "ready_to_flush", lambda _, scheduling: True),
     ):
         yield
+
+
+@contextmanager
+def _sharing_convolution_inputs() -> Iterator[None]:
+    """Inductor lays a value that a convolution's backward shares out as traced, then copies it for each."""
+    usual = graph_lowering.needs_realized_inputs
+    graph_lowering.needs_realized_inputs = usual - {torch.ops.aten.convolution_backward.default}
+    try:
+        yield
+    finally:
+        graph_lowering.needs_realized_inputs = usual
+
+
+def _settle_layout(value: Any) -> None:
+    """Inductor moves a buffer into a concatenation's memory only while its layout is still open."""
+    while isinstance(value, ir.MutableBox):
+        value = value.data
+    if isinstance(value, ir.Buffer):
+        value.decide_layout()
 
 
 def _delays_library_call(
@@ -214,5 +242,7 @@ def _can_run_early(scheduler: Any, early: Any, late: Any) -> bool:
 def _size_hint(buffer: Any) -> int:
     if not isinstance(buffer.get_output_spec(), ir.Layout):
         return 0
+    if isinstance(buffer.get_output_spec(), ir.NonOwningLayout):  # Writing a part allocates the whole.
+        buffer = buffer.get_output_spec().view.unwrap_view()
     sizevars = ir.V.graph.sizevars
     return int(sizevars.optimization_hint(buffer.get_numel(), fallback=2**20)) * buffer.get_dtype().itemsize

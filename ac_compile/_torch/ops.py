@@ -48,6 +48,10 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 
 
+def is_concatenation(target: Any) -> bool:
+    return target is torch.ops.aten.cat.default
+
+
 def is_pointwise(target: Any) -> bool:
     return isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags
 

@@ -9,11 +9,11 @@ from typing import Any
 from torch import fx
 
 from .._torch import aot, ops, symbols
-from .._torch.inductor import mark_buffer
+from .._torch.inductor import mark_buffer, mark_copying
 from ..lift import Lifted
 from ..lift.kinds import Nature, draw_device
 from ..planner import Schedule, verify
-from . import byte_masks, replay
+from . import byte_masks, concats, replay
 from .snapshot import add_snapshot
 
 
@@ -35,6 +35,7 @@ class _Writer:
         self.kernel = 0
         """Goes up at each op that fuses with nothing."""
         self.byte_masks = byte_masks.worth_converting(lifted)
+        self.copying = concats.needing_copies(lifted, schedule)
         self.states: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[fx.Node, fx.Node] = {}
         self.saved: dict[fx.Node, fx.Node] = {}
@@ -44,11 +45,11 @@ class _Writer:
         problem, inputs = self.lifted.problem, self.lifted.joint.graph.find_nodes(op="placeholder")
         boundary = self.order.index(problem.boundary)
         self._add_inputs([node for node in inputs if not aot.is_backward_input(node)])
-        outputs = self._write_pass(self.order[1:boundary], self.lifted.epilogues[0], self.facts.outputs)
+        outputs = self._write_pass(range(1, boundary), self.lifted.epilogues[0], self.facts.outputs)
         self.graph = self.backward
         self._add_inputs([*filter(aot.is_backward_input, inputs), *filter(aot.is_backward_state, inputs)])
         gradients = self._write_pass(
-            self.order[boundary + 1 : -1], self.lifted.epilogues[1], self.facts.gradients
+            range(boundary + 1, len(self.order) - 1), self.lifted.epilogues[1], self.facts.gradients
         )
         self._bind_symbols()
         saved = list(self.saved.items())
@@ -58,10 +59,13 @@ class _Writer:
         for node in placeholders:
             self.latest[node] = _placeholder(self.graph, node.name, dict(node.meta))
 
-    def _write_pass(self, order: tuple[int, ...], epilogue: list[fx.Node], returned: list[Any]) -> list[Any]:
-        for index in order:
+    def _write_pass(self, positions: range, epilogue: list[fx.Node], returned: list[Any]) -> list[Any]:
+        for position in positions:
+            index = self.order[position]
             if (node := self.lifted.op_nodes[index]) is not None:
                 self._run(node, repeated=self.runs[index] > 1)
+                if position in self.copying:
+                    mark_copying(self.latest[node])
                 self.kernel += not self.lifted.problem.ops[index].loop
         # Writes come last, so no repeat can see a new value where it expects the old one.
         for write in epilogue:

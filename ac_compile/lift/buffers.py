@@ -37,8 +37,7 @@ class Buffers:
         self.copies: dict[fx.Node, int] = {}
         """Of graph inputs."""
         self._of: dict[fx.Node, int] = {}
-        self._intangible: set[int] = set()
-        """Folded away as a rule, and with no memory of an input to pass on."""
+        self._never_overwritten: set[int] = set()
 
     def add(self, buffer: Buffer, node: fx.Node) -> int:
         self.all.append(buffer)
@@ -56,8 +55,9 @@ class Buffers:
             name=result.name,
         )
         index = self._of[result] = self.add(buffer, result)
-        if buffer.foldable and not overwrites:
-            self._intangible.add(index)
+        # The first has no memory to pass on. The second's is shared with its parts.
+        if (buffer.foldable and not overwrites) or ops.is_concatenation(result.target):
+            self._never_overwritten.add(index)
         return index
 
     def reads(self, sources: Iterable[fx.Node], reader: fx.Node | None, may_be_late: bool = True) -> Reads:
@@ -94,7 +94,7 @@ class Buffers:
             for source in member.all_input_nodes
             if [Layout.of(tensor, self.ruler.sizes) for tensor in ops.tensors_of(source)] == [layout]
         }
-        candidates = (index for index in reads.touched if index in alike and index not in self._intangible)
+        candidates = (i for i in reads.touched if i in alike and i not in self._never_overwritten)
         return tuple(i for i in candidates if self.all[i].kind is Kind.TEMPORARY and self.all[i].size == size)
 
     def _is_savable(self, result: fx.Node, maker: fx.Node) -> bool:

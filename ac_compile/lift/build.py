@@ -17,7 +17,7 @@ from ..compilers.fusion import is_elementwise, is_fusible
 from ..planner import Buffer, Kind, Op, Problem
 from .buffers import Buffers, Reads
 from .costs import compute_seconds, loop_length
-from .derived import broadcast_nodes, folded_nodes, free_nodes
+from .derived import broadcast_nodes, drawn_masks, folded_nodes, free_nodes
 from .facts import Facts
 from .kinds import Nature, draw_device
 from .layouts import real_layouts
@@ -97,6 +97,7 @@ class _Builder:
         self.stored = broadcast_nodes(self.calls) if is_slow_inline else set()
         if ruler.fused:
             self.derived |= folded_nodes(facts, self.calls, self.stored)
+            self.stored |= drawn_masks(self.calls) - self.derived
         self.buffers = Buffers(facts, ruler, self.derived, self.calls)
         self.ops: list[Op] = [Op()]
         self.op_nodes: list[fx.Node | None] = [None]

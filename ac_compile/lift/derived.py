@@ -52,6 +52,17 @@ def broadcast_nodes(calls: dict[fx.Node, Call]) -> set[fx.Node]:
     }
 
 
+def drawn_masks(calls: dict[fx.Node, Call]) -> set[fx.Node]:
+    """Inductor never folds random numbers. If it folded their mask away, they would be stored for it."""
+    return {
+        reader
+        for node, call in calls.items()
+        if call.name in ("inductor_random", "inductor_randint")
+        for reader in node.users
+        if reader in calls and is_elementwise(reader.target)
+    }
+
+
 def folded_nodes(facts: Facts, calls: dict[fx.Node, Call], stored: set[fx.Node]) -> set[fx.Node]:
     """Elementwise ops that Inductor computes inside their readers, and that are never worth saving."""
     readers: dict[fx.Node, set[fx.Node]] = {}

@@ -1,0 +1,71 @@
+"""Inductor holds no more than the planner expected, where on its own it would."""
+
+import pytest
+import torch
+from helpers import checkpoint, leaf
+from torch.nn import functional as F
+
+import ac_compile
+from ac_compile.testing import measure_peak
+
+pytestmark = pytest.mark.slow
+
+
+def a_part_made_long_before_its_concatenation():
+    def step(x, wide, weight):
+        skip = x @ wide[:, :4]
+        late = (x @ wide) @ wide.t()
+        return (torch.cat([skip, late.repeat(1, 31)], 1) @ weight).sum()
+
+    return step, (torch.randn(2048, 4), torch.randn(4, 256), leaf(128, 2))
+
+
+def a_part_that_a_loop_makes_long_before():
+    def step(x, wide, weight):
+        skip = (x @ wide[:, :4]).sin()
+        late = (x @ wide) @ wide.t()
+        return (torch.cat([skip, late.repeat(1, 31)], 1) @ weight).sum()
+
+    return step, (torch.randn(2048, 4), torch.randn(4, 256), leaf(128, 2))
+
+
+def a_concatenation_that_dies_in_an_elementwise_op():
+    def step(x, weight):
+        return ((torch.cat([x.sin(), x.cos()], 1) * 2) @ weight).sum()
+
+    return step, (torch.randn(2048, 64), leaf(128, 2))
+
+
+def an_input_of_both_a_convolution_and_its_backward():
+    def step(x, first, second):
+        return checkpoint(lambda: F.conv2d(x.repeat(1, 16, 1, 1) * first, second).sin()).sum()
+
+    return step, (torch.randn(4, 4, 32, 32), torch.randn(64, 1, 1), leaf(4, 64, 3, 3))
+
+
+def a_mask_that_is_read_in_slices():
+    def step(x, weight):
+        product, keep = x @ weight, torch.rand(4096, 64) > 0.5
+        return product.sum() * (keep[:64].sum() + keep[-8:].sum())
+
+    return step, (leaf(8, 8), leaf(8, 8))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        a_part_made_long_before_its_concatenation,
+        a_part_that_a_loop_makes_long_before,
+        a_concatenation_that_dies_in_an_elementwise_op,
+        an_input_of_both_a_convolution_and_its_backward,
+        a_mask_that_is_read_in_slices,
+    ],
+)
+def test_the_compiled_peak_is_the_planned_one(case):
+    step, args = case()
+    compiled, trained = torch.compile(step, backend=ac_compile.backend()), args[-1]
+    found = torch.autograd.grad(compiled(*args), trained)
+    if case is not a_mask_that_is_read_in_slices:  # Inductor has random numbers of its own.
+        torch.testing.assert_close(found, torch.autograd.grad(step(*args), trained), rtol=1e-3, atol=1e-2)
+    measured = measure_peak(lambda: torch.autograd.grad(compiled(*args), trained))
+    assert measured <= 1.08 * ac_compile.explain(step, args).peak
