@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import sympy
@@ -54,8 +55,19 @@ def strict_limits(frames_per_code: int) -> AbstractContextManager[Any]:
     )
 
 
-def ignoring_log_calls(function: Callable[..., Any]) -> AbstractContextManager[Any]:
-    return config.patch(ignore_logging_functions={*config.ignore_logging_functions, function})
+@contextmanager
+def ignoring_log_calls(function: Callable[..., Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(
+            config.patch(ignore_logging_functions={*config.ignore_logging_functions, function})
+        )
+        if (
+            torch.__version__ < "2.13"
+        ):  # It would write the function to JSON, and log the failure for each frame.
+            stack.enter_context(
+                patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None)
+            )
+        yield
 
 
 def side_effects_in_regions() -> AbstractContextManager[Any]:

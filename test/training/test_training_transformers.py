@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import logging.handlers
 from pathlib import Path
 
 import pytest
@@ -22,10 +23,14 @@ def loss(result):
 @pytest.mark.parametrize("family", ["t5", "whisper", "vit"])
 def test_a_first_step_takes_half_the_memory(family):
     model, batch = FAMILIES[family]()
-    check_half(model.train(), [batch(8, 64)], loss)
+    # An older Dynamo stops at Whisper's copy of its config, and the caches then cross graphs.
+    is_cut_up = family == "whisper" and torch.__version__ < "2.13"
+    check_half(model.train(), [batch(8, 64)], loss, share=0.65 if is_cut_up else 0.5)
 
 
-def test_gradient_checkpointing_hides_no_layer_and_is_left_as_it_was(device):
+def test_gradient_checkpointing_hides_no_layer_and_is_left_as_it_was(device, monkeypatch):
+    logged = logging.handlers.BufferingHandler(capacity=10**6)
+    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "handlers", [logged])
     model, _ = llama(layers=1)
     model.to(device).train().gradient_checkpointing_enable()
     hooks, batches = dict(model.get_input_embeddings()._forward_hooks), [text(4, 32, device)]
@@ -35,6 +40,7 @@ def test_gradient_checkpointing_hides_no_layer_and_is_left_as_it_was(device):
     torch.testing.assert_close(found, expected)
     assert any("mlp" in tensor.module for tensor in (*plans[0].saved, *plans[0].recomputed))
     assert hooks and model.get_input_embeddings()._forward_hooks == hooks
+    assert not [record for record in logged.buffer if record.levelno >= logging.ERROR]
 
 
 def test_trainer_with_lora_gives_an_unbudgeted_runs_losses(tmp_path):
