@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._torch import aot, inductor, ops, wrapper
+from .._torch import aot, holding, inductor, ops, wrapper
 from .._torch.symbols import Sizes
 from .fusion import is_fusible
 from .readback import Ledger, Reading, Storages
@@ -72,7 +72,7 @@ def _compile(
     held: dict[str, Storages],
 ) -> tuple[Any, Reading]:
     # The budget is left out of the key, so equal graphs are compiled once whatever asked for them.
-    key = step.version, inductor.marks_of(module.graph), str(step.sizes.ranges), held
+    key = step.version, holding.marks_of(module.graph), str(step.sizes.ranges), held
     inner_peaks: list[int] = []
 
     def new_ledger(is_inner: bool) -> Ledger:
@@ -83,7 +83,7 @@ def _compile(
         outputs = [held.get(getattr(value, "name", ""), {}) for value in aot.outputs_of(module.graph)]
         return inductor.compile_inner(module, inputs, **options), Reading(0, outputs)
     with (
-        inductor.holding_order(
+        holding.holding_order(
             hashlib.sha256(repr(key).encode()).hexdigest(), _is_library_call, step.channels_last
         ),
         wrapper.reading(new_ledger),

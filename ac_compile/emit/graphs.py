@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from .._torch import aot, ops, symbols
-from .._torch.inductor import mark_buffer, mark_copying
+from .._torch.holding import mark_buffer, mark_copying
 from ..lift import Lifted
 from ..lift.kinds import Nature, draw_device
 from ..planner import Schedule, verify
