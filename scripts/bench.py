@@ -77,10 +77,10 @@ def is_right(found: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
     return all((a - b).norm() <= 1e-2 * b.norm() + floor for a, b in zip(found, expected, strict=True))
 
 
-def time_in_turns(entries: list[Entry], device: str) -> None:
+def time_in_turns(entries: list[Entry], device: str, rounds: int) -> None:
     """Keeps each step's fastest time. They alternate, so that noise hits them alike."""
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    for turn in range(ROUNDS[device]):
+    for turn in range(rounds):
         for entry in entries[:: -1 if turn % 2 else 1]:
             synchronize()
             start = time.perf_counter()
@@ -128,7 +128,7 @@ def bench(
     add("min", ours("min"), ours=True)
     entries["again"] = Entry(entries["default"].step, {"model": model, "name": "default, timed again"})
     with quiet():
-        time_in_turns(list(entries.values()), options.device)
+        time_in_turns(list(entries.values()), options.device, options.rounds or ROUNDS[options.device])
         torch.cuda.empty_cache()
     return [entry.row for entry in entries.values()] + failures
 
@@ -172,6 +172,7 @@ def main() -> int:
     parser.add_argument(
         "--parallel", action="store_true", help="compile the models side by side, a process each"
     )
+    parser.add_argument("--rounds", type=int, help="how often to time each step; raise it on a noisy machine")
     parser.add_argument("--out", type=Path, default=FIGURES)
     options = parser.parse_args()
 
