@@ -61,9 +61,8 @@ def ignoring_log_calls(function: Callable[..., Any]) -> Iterator[None]:
         stack.enter_context(
             config.patch(ignore_logging_functions={*config.ignore_logging_functions, function})
         )
-        if (
-            torch.__version__ < "2.13"
-        ):  # It would write the function to JSON, and log the failure for each frame.
+        # An older Dynamo would write the function to JSON, and log the failure for each frame.
+        if torch.__version__ < "2.13":
             stack.enter_context(
                 patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None)
             )
