@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from .._torch.eager_dispatch import break_graph, innermost_mode, runs_uncompiled
 from . import saved
+from .foreign import RawAccessWatcher
 from .invocation import Interceptor, Invocation
 from .recorder import current_recorder
-from .snapshot import Snapshot, preserve_written
+from .snapshot import Snapshot, preserve_exposed, preserve_written
 
 
 @runs_uncompiled
@@ -37,16 +39,18 @@ def _watch_writes() -> Iterator[None]:
         )
     watcher = _WriteWatcher()
     try:
-        with watcher, torch.autograd.graph.saved_tensors_hooks(watcher.pack, saved.unpack):
+        hooks = torch.autograd.graph.saved_tensors_hooks(watcher.pack, saved.unpack)
+        with watcher, RawAccessWatcher(preserve_exposed), hooks:
             yield
     finally:
-        watcher.ended = True
+        for lease in watcher.leases:
+            lease.tensor = None
 
 
 class _WriteWatcher(Interceptor):
     def __init__(self) -> None:
         super().__init__()
-        self.ended = False
+        self.leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
         self._recorder = current_recorder()  # Our hooks hide those of a region around us.
 
     def intercept(self, invocation: Invocation) -> Any:
@@ -58,13 +62,23 @@ class _WriteWatcher(Interceptor):
 
     def pack(self, tensor: Tensor) -> saved.Saved:
         if self._recorder is not None:
-            return functools.partial(self._unpack, self._recorder.pack(tensor))
-        return functools.partial(self._unpack, saved.pack(tensor, lambda part: Snapshot(part).read))
+            lease = _Lease(self._recorder.pack(tensor))
+        else:
+            lease = _Lease(saved.pack(tensor, lambda part: Snapshot(part).read))
+        self.leases.add(lease)
+        return lease
 
-    def _unpack(self, tensor: saved.Saved) -> Tensor:
-        if self.ended:
+
+@dataclass(eq=False)
+class _Lease:
+    """A saved tensor until the block ends. The graph may live on, and must not keep the copy."""
+
+    tensor: saved.Saved | None
+
+    def __call__(self) -> Tensor:
+        if self.tensor is None:
             raise RuntimeError(
                 "This backward needs a tensor that was saved inside an allow_mutation_on_saved_tensors() "
                 "block, which has ended. Call backward inside the same block."
             )
-        return tensor()
+        return self.tensor()

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from .._torch.eager_dispatch import backward_id, innermost_mode
 from .._torch.eager_tensors import is_plain
 from . import generators, replay, saved
+from .foreign import RawAccessWatcher
 from .invocation import Interceptor, Invocation
 from .policy import Policy, keeps
 from .snapshot import Snapshot, preserve_written
 from .steps import Result
 from .tape import Tape
-
-# Triton, NumPy and CuPy reach a tensor's memory through these, and then write with no operator.
-_RAW_ACCESS = {Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
-_CUDA_ARRAY_INTERFACE = Tensor.__cuda_array_interface__
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class Recorder(Interceptor):
         return saved.pack(tensor, self._save_part)
 
     def _save_part(self, tensor: Tensor) -> saved.Saved:
-        reference = self.tape.refer_to(tensor) if is_plain(tensor) else Snapshot(tensor)
+        reference = self.tape.refer_to(tensor, for_replay=False) if is_plain(tensor) else Snapshot(tensor)
         if isinstance(reference, Snapshot):
             reference.saved_by_autograd = True
             return reference.read
@@ -82,23 +78,6 @@ def _recompute(tape: Tape, result: Result) -> Tensor:
     with tape.lock:
         tape.forget_all()  # A step that has run for good must gain no new readers.
         return replay.value_of(result)
-
-
-class _RawAccessWatcher(TorchFunctionMode):
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self._tape = tape
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and _gives_raw_access(function):
-            self._tape.expose(args[0])
-        return function(*args, **(kwargs or {}))
-
-
-def _gives_raw_access(function: Callable[..., Any]) -> bool:
-    return function in _RAW_ACCESS or getattr(function, "__self__", None) is _CUDA_ARRAY_INTERFACE
 
 
 def current_recorder() -> Recorder | None:
@@ -115,7 +94,7 @@ def region(rules: Rules) -> Iterator[None]:
                 yield
                 return
             recorder = installed.enter_context(Recorder())
-            installed.enter_context(_RawAccessWatcher(recorder.tape))
+            installed.enter_context(RawAccessWatcher(recorder.tape.expose))
         recorder.rules.append(rules)
         installed.callback(recorder.rules.pop)
         recorder.tape.open_region()

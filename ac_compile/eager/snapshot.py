@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from .._torch import eager_fsdp
 from .._torch.eager_tensors import Layout, copy_bytes, detached, is_plain, plain_parts, version
+from .foreign import is_weight, sharing_memory
 from .invocation import Invocation, Operand
 
 # A copy keeps its address modulo this, since kernels choose their order of summation by alignment.
@@ -25,8 +26,11 @@ class Snapshot(Operand):
 
     __slots__ = ("_plain", "_tensor", "_version", "_wrapper", "saved_by_autograd")
 
-    def __init__(self, tensor: Tensor, wrapper: Tensor | None = None) -> None:
-        """`wrapper` is the subclass instance around `tensor`: writes through it bump only its version."""
+    def __init__(self, tensor: Tensor, wrapper: Tensor | None = None, at_once: bool = False) -> None:
+        """`wrapper` is the subclass instance around `tensor`: writes through it bump only its version.
+
+        `at_once` copies it now, as for memory that may change with no warning.
+        """
         self._tensor = detached(tensor)
         self._version = version(tensor)
         self._wrapper = None if wrapper is None else Snapshot(wrapper)
@@ -35,7 +39,7 @@ class Snapshot(Operand):
         if not self._plain:
             return
         storage = tensor.untyped_storage()
-        if tensor.is_inference():  # It has no version to check.
+        if at_once or tensor.is_inference():  # The second has no version to check.
             _move_to_copy([self], storage)
         elif (others := _snapshots.get(storage)) is not None:
             others.add(self)
@@ -88,10 +92,17 @@ def _count_aliases(tensor: Tensor, tensors: list[Tensor]) -> int:
     return sum(is_plain(other) and other.untyped_storage() is tensor.untyped_storage() for other in tensors)
 
 
+def preserve_exposed(tensor: Tensor) -> None:
+    """Call before code that no mode sees gets `tensor`. Kernels are handed weights only to read them."""
+    if not is_weight(tensor):
+        preserve(tensor)
+
+
 def preserve(tensor: Tensor, early_bumps: int = 0, autograd_minds: bool = True) -> None:
     """Call before a write to `tensor`. `early_bumps` is how far that write has already moved its version."""
-    for part in plain_parts(tensor):
-        storage = part.untyped_storage()
+    for storage in [
+        s for part in plain_parts(tensor) for s in sharing_memory(part.untyped_storage(), _snapshots)
+    ]:
         if (group := eager_fsdp.gathering_group()) is not None:
             _fsdp_groups[storage] = weakref.ref(group)
             continue

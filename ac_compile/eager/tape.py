@@ -12,15 +12,15 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from .._torch import eager_fsdp
 from .._torch.eager_dispatch import inside_custom_function, inside_inductor_code
 from .._torch.eager_tensors import Layout, is_plain, plain_parts, version
 from . import generators
+from .foreign import is_foreign, sharing_memory
 from .invocation import Invocation, find
-from .snapshot import Snapshot, preserve, preserve_written
+from .snapshot import Snapshot, preserve_exposed, preserve_written
 from .steps import Result, Step, Template
 
 
@@ -56,7 +56,8 @@ class Tape:
     def forget(self, tensor: Tensor) -> None:
         """From now on, hold this tensor's storage instead of recomputing it."""
         for part in plain_parts(tensor):
-            self._origins.pop(part.untyped_storage(), None)
+            for storage in sharing_memory(part.untyped_storage(), self._origins):
+                self._origins.pop(storage, None)
 
     def forget_all(self) -> None:
         if self._origins:
@@ -65,15 +66,14 @@ class Tape:
     def expose(self, tensor: Tensor) -> None:
         """Code that the tape cannot see has this tensor, and may write to it."""
         self.forget(tensor)
-        if not isinstance(tensor, torch.nn.Parameter):
-            preserve(tensor)
+        preserve_exposed(tensor)
 
     def note_wrapper(self, tensor: Tensor) -> None:
         if not is_plain(tensor):
             for part in plain_parts(tensor):
                 self._wrappers[part.untyped_storage()] = weakref.ref(tensor)
 
-    def refer_to(self, tensor: Tensor, level: int = -1) -> Result | Snapshot:
+    def refer_to(self, tensor: Tensor, level: int = -1, for_replay: bool = True) -> Result | Snapshot:
         """A plain tensor's present value, as the region at `level` will obtain it."""
         storage = tensor.untyped_storage()
         origin = self._origins.get(storage)
@@ -83,7 +83,7 @@ class Tape:
                 return Result(step, origin.output, Layout.of(tensor))
             del self._origins[storage]  # A kernel that the dispatcher did not see has filled it.
         wrapper = self._wrappers.get(storage)
-        return Snapshot(tensor, wrapper() if wrapper else None)
+        return Snapshot(tensor, wrapper() if wrapper else None, at_once=for_replay and is_foreign(tensor))
 
     def run_unrecorded(self, invocation: Invocation) -> Any:
         if invocation.traits.written:
@@ -152,12 +152,20 @@ def _can_repeat(invocation: Invocation, operands: list[Tensor], written: list[Te
     if not operands or invocation.traits.ignores_values:
         # In a custom Function, a new buffer is likely to be an extension's accumulator.
         return not written and not inside_custom_function()
+    # It would have to be copied, and may be a whole data set. Keeping the result is likely to take less.
+    if any(map(is_foreign, operands)) and is_foreign(max(operands, key=_bytes_spanned)):
+        return False
     if not written:
         return True
     # A replay writes to a copy, which would part a written operand from its aliases among the others.
     storages = [id(tensor.untyped_storage()) for tensor in operands]
     aliased = any(storages.count(id(tensor.untyped_storage())) > 1 for tensor in written)
     return not aliased and eager_fsdp.gathering_group() is None
+
+
+def _bytes_spanned(tensor: Tensor) -> int:
+    start, end = Layout.of(tensor).byte_range()
+    return end - start
 
 
 def _is_new(tensor: Tensor, operands: list[Tensor]) -> bool:

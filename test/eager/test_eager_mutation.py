@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from eager_checks import Watch, assert_nothing_installed, leaves, no_cycle_collector, watch_backward
@@ -135,3 +137,14 @@ def test_nothing_stays_installed_after_an_interrupt():
     with pytest.raises(KeyboardInterrupt), allow_mutation_on_saved_tensors():
         raise KeyboardInterrupt
     assert_nothing_installed()
+
+
+def test_no_copy_outlives_the_block():
+    scale = torch.rand(4, 4)
+    with no_cycle_collector():
+        with allow_mutation_on_saved_tensors():
+            y = leaves()[0] * scale
+            scale.zero_()
+            copy = weakref.ref(y.grad_fn._saved_other.untyped_storage())
+            assert copy() is not None
+        assert copy() is None
