@@ -131,10 +131,14 @@ def move_early(builder: Builder, region: Region, early: EarlyGradients) -> Regio
 
 
 def _times(builder: Builder, gradient: fx.Node, factor: fx.Node) -> fx.Node:
-    scalar, dtype = builder.reshape(factor, []), value_of(gradient).dtype
-    if value_of(scalar).device != value_of(gradient).device:
-        scalar = builder.call(torch.ops.prims.device_put.default, scalar, value_of(gradient).device)
-    return builder.cast(builder.call(torch.ops.aten.mul.Tensor, gradient, scalar), dtype)
+    """Zero stays zero. Eager masks an infinite factor out before it meets one, so it gets no NaN."""
+    aten, value = torch.ops.aten, value_of(gradient)
+    scalar = builder.reshape(factor, [])
+    if value_of(scalar).device != value.device:
+        scalar = builder.call(torch.ops.prims.device_put.default, scalar, value.device)
+    is_zero = builder.call(aten.eq.Scalar, gradient, 0)
+    product = builder.cast(builder.call(aten.mul.Tensor, gradient, scalar), value.dtype)
+    return builder.call(aten.where.self, is_zero, builder.full([], 0, value), product)
 
 
 def _end_of_forward(graph: fx.Graph) -> fx.Node:

@@ -11,6 +11,7 @@ from torch import fx
 from .._torch import ops
 from . import nodes
 from .rules import Whole
+from .sizes import Size, plain
 from .splits import Axis, Split, split_at
 
 Test = Callable[[fx.Node], bool]
@@ -54,7 +55,15 @@ class Region:
                     pending += [source for source in value.all_input_nodes if source in self]
         return needed
 
-    def grow(self, start: Iterable[fx.Node], down: Test, up: Test, allowed: Test) -> None:
+    def shortest(self) -> Size:
+        """The fewest rows of any tensor in it. Tiles are laid out on these, so that none is empty."""
+        lengths = {axis.rows for split in self.splits.values() for axis in split.axes()}
+        some = next(iter(lengths))
+        return min(lengths, key=lambda rows: plain(rows - some))  # Slices and paddings add plain numbers.
+
+    def grow(
+        self, start: Iterable[fx.Node], down: Test, up: Test, allowed: Test, least_rows: Size | None = None
+    ) -> None:
         """Add the readers of results that pass `down`, and the producers of operands that pass `up`."""
         pending = deque(start)
         while pending:
@@ -62,7 +71,10 @@ class Region:
             for neighbour, place, axis in self._neighbours(op, down, up):
                 if neighbour in self.splits or not allowed(neighbour):
                     continue
-                if split := split_at(neighbour, place, axis):
+                split = split_at(neighbour, place, axis)
+                if split and (
+                    least_rows is None or all(plain(a.rows - least_rows) >= 0 for a in split.axes())
+                ):
                     self.splits[neighbour] = split
                     pending.append(neighbour)
 
@@ -85,7 +97,8 @@ class Region:
         inside = set(window)
         grown = Region(dict(self.splits))
         start = [node for node in window if node in self.splits]
-        grown.grow(start, down=lambda _: True, up=lambda _: False, allowed=inside.__contains__)
+        # The number of tiles may be settled already, so no op may join that has fewer rows to fill them.
+        grown.grow(start, lambda _: True, lambda _: False, inside.__contains__, least_rows=self.shortest())
         for node in reversed(window):
             if node in grown.splits and node not in self.splits and not grown._feeds_a_tile(node):
                 del grown.splits[node]

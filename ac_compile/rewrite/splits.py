@@ -43,6 +43,9 @@ class Split:
     is_padding: bool = False
     """It pads the end of the rows, which only the last tile does."""
 
+    def axes(self) -> list[Axis]:
+        return [*self.inputs.values(), *(part for part in self.outputs if isinstance(part, Axis))]
+
 
 def split_at(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
     """How `node` runs when the operand in this slot, or the result with this index, is tiled so."""

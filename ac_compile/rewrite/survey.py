@@ -149,14 +149,13 @@ def _axes(values: list[fx.Node]) -> Iterator[tuple[fx.Node, Axis]]:
 
 
 def _site(region: Region, seed: fx.Node, axis: Axis, scale: Scale) -> Site:
-    needed, values = region.needed_whole(), region.values()
-    tiled = {value: part for value in values if isinstance(part := region.part(value), Axis)}
+    needed = region.needed_whole()
+    tiled = (value for value in region.values() if isinstance(region.part(value), Axis))
     hidden = [scale.computed_bytes(value) for value in tiled if value not in needed]
-    read = (each for split in region.splits.values() for each in split.inputs.values())
-    shortfall = max((plain(axis.rows - other.rows) for other in (*tiled.values(), *read)), default=0)
+    rows = region.shortest() if region.splits else axis.rows
+    shortfall = plain(axis.rows - rows)
     most_tiles = _most_tiles(value_of(seed).shape[axis.dim], shortfall, scale)
     edge = max(map(scale.computed_bytes, needed), default=0)
-    rows = plain(axis.rows - shortfall)
     return Site(region, seed, axis.dim, rows, most_tiles, max(hidden, default=0), sum(hidden), edge)
 
 
