@@ -58,3 +58,18 @@ def plan_and_peak(model, backend, *args, **options):
         train_step(run, model, *args)
     (plan,) = plans
     return plan, measure_peak(train_step, run, model, *args)
+
+
+def assert_peak_near_eagers(function, *args, compiler="aot_eager", backend=None):
+    """With no budget, a step takes at most a quarter more than it does under eager checkpointing."""
+    trained = [*filter(lambda arg: arg.requires_grad, args), *getattr(function, "parameters", list)()]
+
+    def step(run):
+        return torch.autograd.grad(run(*args).sum(), trained, allow_unused=True)
+
+    torch.compiler.reset()
+    compiled = torch.compile(
+        function, backend=backend or ac_compile.backend(compiler=compiler), fullgraph=True
+    )
+    step(compiled)
+    assert measure_peak(step, compiled) <= 1.25 * measure_peak(step, function)

@@ -1,6 +1,8 @@
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 import torch
@@ -8,9 +10,11 @@ from helpers import COMPILERS, Blocks, checkpoint, leaf, plan_and_peak, train_st
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
 import ac_compile
 from ac_compile import BudgetError, Partitioner
+from ac_compile._torch import aot, inductor
 from ac_compile._torch.aot import run_as_it_is
 from ac_compile._torch.version import require_supported
 from ac_compile.frontend import caching, compiling
@@ -115,7 +119,8 @@ def test_scratch_space_counts(device, compiler):
 
 def test_a_percentage_is_of_the_peak_with_no_budget_and_no_tags():
     model, x = Blocks(), torch.randn(512, 16)
-    usual, _ = plan_and_peak(model, eager_backend(), x)
+    usual, measured = plan_and_peak(model, eager_backend(), x)
+    assert usual.peak == pytest.approx(measured, rel=1e-3)
     with ac_compile.record_plans() as plans:
         torch.compile(lambda x: checkpoint(model, x), backend=eager_backend("75%"))(x)
     assert plans[0].budget == usual.peak * 3 // 4
@@ -193,12 +198,9 @@ def test_inductor_does_not_hoist_the_repeats_of_shared_blocks():
         return total
 
     x = torch.randn(1024, 16)
-    peaks = {}
-    for compiler in ("aot_eager", "inductor"):
-        run = torch.compile(two_passes, backend=ac_compile.backend(compiler=compiler))
-        train_step(run, model, x)
-        peaks[compiler] = measure_peak(train_step, run, model, x)
-    assert peaks["inductor"] <= peaks["aot_eager"]
+    run = torch.compile(two_passes, backend=ac_compile.backend())
+    train_step(run, model, x)
+    assert measure_peak(train_step, run, model, x) <= measure_peak(train_step, two_passes, model, x)
 
 
 @pytest.mark.slow
@@ -235,6 +237,33 @@ class TestCaches:
         assert (other.budget, hits) == (2 * 10**6, 0)
         monkeypatch.setattr(caching, "_source_hash", lambda: f"newer code {tmp_path.stat().st_mtime_ns}")
         assert self.compiled_plan(ac_compile.backend("1MB"))[1] == 0
+
+    def test_code_whose_plan_is_lost_is_compiled_and_checked_again(self, monkeypatch):
+        monkeypatch.setattr(caching, "_source_hash", uuid4().__str__)
+        monkeypatch.setattr(aot, "attach_to_cache_entry", lambda value: None)
+        for _ in range(2):
+            with pytest.raises(BudgetError):
+                self.compiled_plan(ac_compile.backend(1000, tiling=False))
+        assert counters["aot_autograd"]["autograd_cache_hit"]
+
+    def test_a_graph_with_no_backward_is_not_taken_for_one_of_those(self, monkeypatch):
+        for is_cached in (False, True):
+            torch.compiler.reset()
+            if is_cached:
+                monkeypatch.setattr(inductor, "compile_inner", None)
+            assert torch.compile(lambda x: x.cos(), backend=ac_compile.backend(1))(torch.zeros(4)).all()
+
+    def test_a_hit_in_a_remote_cache_is_checked_too(self, monkeypatch):
+        store = {}
+        remote = SimpleNamespace(get=store.get, put=store.__setitem__)
+        monkeypatch.setattr(AOTAutogradCache, "get_remote_cache", staticmethod(lambda: remote))
+        monkeypatch.setattr(caching, "_source_hash", uuid4().__str__)
+        with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=True):
+            first, _ = self.compiled_plan(ac_compile.backend("1MB"))
+            monkeypatch.setattr(
+                AOTAutogradCache, "_get_tmp_dir_for_key", staticmethod(lambda key: "/nowhere")
+            )
+            assert self.compiled_plan(ac_compile.backend("1MB")) == (first, 1)
 
     def test_a_bare_partitioner_too(self):
         with torch._inductor.config.patch(custom_partitioner_fn=Partitioner("1MB")):

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from helpers import COMPILERS, Blocks, checkpoint, leaf, plan_and_peak, train_step
@@ -82,3 +84,14 @@ def test_the_plan_says_what_it_took_a_data_dependent_size_to_be(rows, note):
             torch.randn(50, 4), leaf(4)
         )
     assert note in str(plans[0])
+
+
+@pytest.mark.parametrize("budget", ["1TiB", "90%", "min"])
+def test_a_size_in_the_billions(budget):
+    with torch._subclasses.FakeTensorMode():
+        x, w = torch.empty(3 * 10**9), leaf(1)
+        backend = ac_compile.backend(budget, compiler="aot_eager", on_miss="warn", tiling=False)
+        with ac_compile.record_plans() as plans, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.compile(lambda x, w: (x * w).sin().sum(), backend=backend, dynamic=True)(x, w)
+    assert plans[0].peak >= 2 * x.nbytes

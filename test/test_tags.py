@@ -5,7 +5,7 @@ import expecttest
 import pytest
 import torch
 import torch.utils.checkpoint
-from helpers import aten, checkpoint, leaf, policy
+from helpers import assert_peak_near_eagers, aten, checkpoint, leaf, policy
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint as imported_checkpoint
 
 import ac_compile
 from ac_compile import Partitioner
+from ac_compile._torch.aot import run_as_it_is
 from ac_compile.testing import assert_matches_eager, assert_op_counts, count_ops
 
 mm = aten.mm.default
@@ -38,6 +39,18 @@ def two_regions(x, y):
     return checkpoint(gate, torch.sin(checkpoint(gate, torch.sin(x), y)), y)
 
 
+def assert_repeats_save_memory(function, device="cpu", **options):
+    """Op counts cannot show when a repeat runs. `function(x, y)` keeps its shape, so it can run in a row."""
+    is_reentrant = function is reentrant  # It takes no `autograd.grad`.
+
+    def in_a_row(x, y):
+        for _ in range(4):
+            x = (by_full_name if is_reentrant and not torch.compiler.is_compiling() else function)(x, y)
+        return x
+
+    assert_peak_near_eagers(in_a_row, leaf(256, 8, device=device), leaf(8, 8, device=device), **options)
+
+
 def counting(op, forward, backward, **options):
     return aot_autograd(
         fw_compiler=partial(count_ops, op=op, freq=forward),
@@ -54,6 +67,7 @@ def counting(op, forward, backward, **options):
 def test_a_region_is_recomputed(device, function, forward, backward):
     args = leaf(4, 4, device=device), leaf(4, 4, device=device)
     assert_matches_eager(function, *args, backend=counting(mm, forward, backward), fullgraph=True)
+    assert_repeats_save_memory(function, device=device)
 
 
 class Checkpointed(nn.Module):
@@ -68,6 +82,7 @@ class Checkpointed(nn.Module):
 def test_a_module_is_recomputed(device):
     model = Checkpointed(nn.Linear(8, 8), nn.Sigmoid()).to(device)
     assert_matches_eager(model, leaf(8, 8, device=device), backend=counting(aten.sigmoid.default, 1, 1))
+    assert_repeats_save_memory(lambda x, _: model(x), device)
 
 
 def test_tags_hold_across_decompositions(device):
@@ -76,6 +91,10 @@ def test_tags_hold_across_decompositions(device):
         [aten.erf.default, aten.addmm.default], [1, 1], [1, 1], decompositions=select_decomp_table()
     )
     assert_matches_eager(model, leaf(8, 8, device=device), backend=backend)
+    decomposing = aot_autograd(
+        fw_compiler=run_as_it_is, partition_fn=Partitioner(), decompositions=select_decomp_table()
+    )
+    assert_repeats_save_memory(lambda x, _: model(model(x)), device, backend=decomposing)
 
 
 def test_without_tags_or_budget_no_matmul_is_repeated():
@@ -89,6 +108,7 @@ def test_what_passes_between_adjacent_regions_is_saved():
         return checkpoint(lambda a: (a @ y).tanh(), checkpoint(lambda a: a.sin() @ y, x))
 
     assert_op_counts(function, leaf(4, 4), leaf(4, 4), backward={mm: 5, aten.sin.default: 1})
+    assert_repeats_save_memory(function)
 
 
 def test_the_innermost_policy_wins():
@@ -97,6 +117,7 @@ def test_the_innermost_policy_wins():
         return checkpoint(lambda a: gate(inner(a.cos(), y), y), x)
 
     assert_op_counts(function, leaf(4, 4), leaf(4, 4), backward={mm: 5, aten.cos.default: 1})
+    assert_repeats_save_memory(function)
 
 
 @pytest.mark.parametrize(
@@ -241,11 +262,15 @@ class TestThroughInductor:
             lambda x: checkpoint(noisy, checkpoint(noisy, x).sin()), leaf(4, 4, device=device)
         )
         assert [sum(name.startswith("rand") for name in graph) for graph in graphs] == [2, 2]
+        assert_repeats_save_memory(lambda x, _: checkpoint(noisy, x).sin(), device, compiler="inductor")
 
     def test_chained_matmuls(self, device, graphs):
         args = leaf(4, 4, device=device), leaf(4, 4, device=device)
         assert_matches_eager(lambda x, y: checkpoint(lambda a, b: gate(a @ b, b), x, y), *args)
         assert [graph.count("mm") for graph in graphs] == [2, 6]
+        assert_repeats_save_memory(
+            partial(checkpoint, lambda a, b: gate(a @ b, b)), device, compiler="inductor"
+        )
 
     @pytest.mark.parametrize("fallback", [False, True])
     def test_the_gradient_has_the_outputs_dropout_mask(self, device, graphs, fallback):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch import config
 from torch._functorch._aot_autograd import descriptors
 from torch._guards import CompileContext, TracingContext, detect_fake_mode
 from torch._higher_order_ops.utils import redirect_to_mode
@@ -21,7 +22,7 @@ from torch.fx.experimental._backward_state import BackwardState
 from torch.fx.node import _side_effectful_functions
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
-from .ops import leaves
+from .ops import leaves, name_of
 from .symbols import is_symbolic
 
 PartitionerBase: Any = CustomPartitionerFn
@@ -58,6 +59,25 @@ def was_written_in_place(node: fx.Node) -> bool:
     name, function = (node.meta.get("source_fn_stack") or [("", "")])[-1]
     name = function if isinstance(function, str) else getattr(function, "__name__", name)
     return name.endswith("_") or name in ("iadd", "isub", "imul", "itruediv", "setitem")
+
+
+def called_name(node: fx.Node) -> str:
+    """The op that the model called, not the piece that it was decomposed into."""
+    return name_of(node.meta.get("original_aten") or node.target)
+
+
+def inner_checkpoint(node: fx.Node) -> object:
+    """Tells apart the checkpoints inside another, which all carry the outer one's id. Otherwise None."""
+    calls = [function for _, function in node.meta.get("source_fn_stack") or ()]
+    depth = sum(name_of(function) == "tag_activation_checkpoint" for function in calls)
+    origins = node.meta.get("from_node")
+    return origins[0].graph_id if depth > 1 and origins else None
+
+
+def saved_share(node: fx.Node) -> float:
+    """How much of what it would save for this op PyTorch's own partitioner has been told to keep."""
+    annotated = (node.meta.get("custom") or {}).get("_region_activation_memory_budget")
+    return node.meta.get("memory_budget", config.activation_memory_budget) if annotated is None else annotated
 
 
 def has_side_effect(node: fx.Node) -> bool:
@@ -178,7 +198,11 @@ run_as_it_is = boxed_nop
 
 
 def compile_eagerly(
-    module: fx.GraphModule, inputs: Sequence[Any], partition: Partition, **options: Any
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    partition: Partition,
+    no_backward: Callable[[], None] = lambda: None,
+    **options: Any,
 ) -> Callable[..., Any]:
     """The "aot_eager" backend, with another partition. `options` are aot_autograd's."""
 
@@ -186,9 +210,19 @@ def compile_eagerly(
         withdraw_donations()  # Nothing here overwrites a saved tensor.
         return run_as_it_is(graph, example)
 
+    def compile_inference(graph: fx.GraphModule, example: Sequence[Any]) -> Callable[..., Any]:
+        no_backward()
+        return options["fw_compiler"](graph, example)
+
     options = {"fw_compiler": compile_pass, "keep_inference_input_mutations": True} | options
     with cond_in_regions():
-        return aot_autograd(partition_fn=partition, **options)(module, inputs)
+        return aot_autograd(partition_fn=partition, inference_compiler=compile_inference, **options)(
+            module, inputs
+        )
+
+
+def uncached() -> AbstractContextManager[None]:
+    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
 def withdraw_donations() -> None:
@@ -219,6 +253,7 @@ def attach_to_cache_entry(value: object) -> None:
     """Pickles `value` into AOTAutograd's cache entry for the graph being partitioned.
 
     The entry keeps the graph's metadata, which a partitioner is not handed, but its caller holds.
+    If no caller does, the entry goes without, and whoever loads it has to notice.
     """
     for frame, _ in traceback.walk_stack(None):
         if "fw_metadata" in frame.f_code.co_varnames + frame.f_code.co_cellvars:

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch import fx, nn
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import trace_rules
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported, UserError
-from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import descriptors
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -26,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from . import inductor
-from .aot import Partition, PartitionerBase
+from .aot import Partition, PartitionerBase, uncached
 from .dynamo import with_own_cache
 from .ops import leaves
 
@@ -113,7 +113,7 @@ def _tracing_afresh() -> Iterator[None]:
         torch.enable_grad(),
         torch.compiler.set_stance("default"),
         dynamo_config.patch(suppress_errors=False),
-        functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        uncached(),
     ):
         yield
 
@@ -212,7 +212,8 @@ def as_one_op(
     try:
         yield run, given
     finally:
-        torch._dynamo.disallow_in_graph(run)
+        # `disallow_in_graph` would ban its id for good, and so whatever function gets that id next.
+        trace_rules._allowed_callable_ids.remove(id(run))
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from torch._guards import CompileContext, TracingContext, compile_context, traci
 from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .aot import uncached
 from .eager_tensors import is_wrapper, unwrap
 from .ops import leaves
 
@@ -163,7 +164,8 @@ class Source:
         """The settings for each lowering. A hit in AOTAutograd's cache would hide the joint graph."""
         with (
             _disable_current_modes(),
-            functorch_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
+            uncached(),
+            functorch_config.patch(force_non_lazy_backward_lowering=True),
         ):
             yield
 

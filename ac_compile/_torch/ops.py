@@ -48,6 +48,20 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 
 
+def is_element(node: fx.Node) -> bool:
+    """Whether it picks one result of an op that has several."""
+    return node.target is operator.getitem
+
+
+def results_of(node: fx.Node) -> Iterator[fx.Node]:
+    """The node, or if it returns a tuple, the elements of it that are used."""
+    if isinstance(node.meta.get("val"), (tuple, list)):
+        for user in filter(is_element, node.users):
+            yield from results_of(user)
+    else:
+        yield node
+
+
 def is_concatenation(target: Any) -> bool:
     return target is torch.ops.aten.cat.default
 
@@ -110,6 +124,14 @@ def subgraphs(node: fx.Node) -> Iterator[fx.GraphModule]:
             value = operator.attrgetter(argument.target)(node.graph.owning_module)
             if isinstance(value, fx.GraphModule):
                 yield value
+
+
+def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
+    """A graph's nodes, and those of its subgraphs."""
+    for node in graph.nodes:
+        yield node
+        for module in subgraphs(node):
+            yield from all_nodes(module.graph)
 
 
 def leaves(value: Any) -> list[Any]:

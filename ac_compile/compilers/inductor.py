@@ -12,6 +12,7 @@ from torch import fx
 
 from .._torch import aot, holding, inductor, ops, wrapper
 from .._torch.symbols import Sizes
+from ..planner import most_bytes
 from .fusion import is_fusible
 from .readback import Ledger, Reading, Storages
 
@@ -35,12 +36,15 @@ class Step:
 class Build:
     """Stands in for Inductor's inner compile, for the forward and then the backward."""
 
-    def __init__(self, step: Callable[[], Step], report: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, step: Callable[[], Step], report: Callable[[int, int], None], no_backward: Callable[[], None]
+    ) -> None:
         """`report` is given the step's peak, and the bytes held between the passes."""
-        self._step, self._report = step, report
+        self._step, self._report, self._no_backward = step, report, no_backward
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         if options.get("is_inference"):
+            self._no_backward()
             return inductor.compile_inner(module, inputs, **options)
         step = self._step()
         if not options.get("is_backward"):
@@ -50,7 +54,7 @@ class Build:
         outputs = self._forward.outputs
         first_saved = len(outputs) - len(step.saved)
         held = dict(zip(step.saved, outputs[first_saved:], strict=True))
-        held["the caller"] = _union(outputs[:first_saved]) | {"incoming": step.incoming}
+        held["the caller"] = _union(outputs[:first_saved]) | {"incoming": (step.incoming, None)}
         # A recorded graph cannot decide as it runs. And Inductor applies the positions of the tensors
         # that it may overwrite to each subgraph's inputs too, which destroys values still in use.
         if inductor.uses_cuda_graphs({}) or any(
@@ -59,8 +63,8 @@ class Build:
             aot.withdraw_donations()
         compiled, backward = _compile(module, inputs, options, step, held)
         aot.withdraw_donations()  # The code copies a saved tensor before overwriting it, if need be.
-        at_end = sum(_union(backward.outputs).values()) + sum(held["the caller"].values()) + step.handover
-        self._report(max(self._forward.peak, backward.peak, at_end), sum(_union(outputs).values()))
+        at_end = _bytes(backward.outputs) + _bytes([held["the caller"]]) + step.handover
+        self._report(max(self._forward.peak, backward.peak, at_end), _bytes(outputs))
         return compiled
 
 
@@ -99,3 +103,7 @@ def _is_library_call(node: fx.Node) -> bool:
 
 def _union(storages: list[Storages]) -> Storages:
     return {name: size for each in storages for name, size in each.items()}
+
+
+def _bytes(storages: list[Storages]) -> int:
+    return most_bytes(_union(storages).values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,13 +14,14 @@ from torch import fx
 from .._torch import ops
 from .._torch.symbols import Sizes
 from .._torch.wrapper import Extent
+from ..planner import Part, most_bytes
 from .calls import Call, Layout
 from .devices import profile_of
 from .scratch import probe
 
 _COMMENT = "# ac_compile: "
-Storages = dict[str, int]
-"""Bytes by the name that each was allocated under."""
+Storages = dict[str, tuple[int, Part | None]]
+"""By the name that each was allocated under, its bytes and the part of a split that they grow with."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Reading:
     @classmethod
     def find(cls, source: str) -> Reading:
         """The last one in a generated file is the main function's."""
-        return cls(**json.loads(re.findall(f"^{_COMMENT}(.*)$", source, re.MULTILINE)[-1]))
+        peak, outputs = json.loads(re.findall(f"^{_COMMENT}(.*)$", source, re.MULTILINE)[-1])
+        return cls(peak, [{name: (n, p and Part(*p)) for name, (n, p) in each.items()} for each in outputs])
 
 
 class Ledger:
@@ -51,22 +53,24 @@ class Ledger:
         """Of the subgraphs generated so far, which come before the function that calls them."""
         self.holds: dict[str, Storages] = {}
         self.references: Counter[str] = Counter()
-        self.held = self.scratch = 0
+        self.held: Counter[Part | None] = Counter()
+        self.scratch = 0
         self.heights: list[int] = []
         for name, storages in inputs.items():
             # The forward's names for its storages mean something else here.
             self._bind(name, {f"saved {storage}": size for storage, size in storages.items()})
 
     def allocate(self, name: str, extent: Extent) -> None:
-        self._bind(name, {name: self._bytes(extent)})
+        place = self.sizes.part_of(extent.shape)
+        self._bind(name, {name: (self._bytes(extent), Part(*place) if place else None)})
 
     def alias(self, name: str, others: list[str]) -> None:
         self._bind(name, {s: size for other in others for s, size in self.holds.get(other, {}).items()})
 
     def release(self, name: str) -> None:
-        for storage, size in self.holds.pop(name, {}).items():
+        for storage, (size, part) in self.holds.pop(name, {}).items():
             self.references[storage] -= 1
-            self.held -= size * (self.references[storage] == 0)
+            self.held[part] -= size * (self.references[storage] == 0)
 
     def call(self, node: fx.Node | None, inputs: list[Extent]) -> None:
         if node is None or node.op != "call_function":
@@ -82,7 +86,7 @@ class Ledger:
         self.scratch = max(self.scratch, extra + probe(self._as_compiled(call, inputs), self.device).scratch)
 
     def step(self) -> None:
-        self.heights.append(self.held + self.scratch)
+        self.heights.append(most_bytes((size, part) for part, size in self.held.items()) + self.scratch)
         self.scratch = 0
 
     def finish(self, outputs: list[str | None]) -> str:
@@ -92,9 +96,7 @@ class Ledger:
         if self.is_inner:
             self.inner_peaks.append(self.peak)
             return ""
-        return _COMMENT + json.dumps(
-            asdict(Reading(self.peak, [self.holds.get(name or "", {}) for name in outputs]))
-        )
+        return _COMMENT + json.dumps([self.peak, [self.holds.get(name or "", {}) for name in outputs]])
 
     def may_hold(self, extent: Extent, start: int, stop: int) -> bool:
         """Reuse saves an allocation, and is allowed wherever it does not raise the peak."""
@@ -105,8 +107,8 @@ class Ledger:
         return True
 
     def _bind(self, name: str, storages: Storages) -> None:
-        for storage, size in storages.items():
-            self.held += size * (self.references[storage] == 0)
+        for storage, (size, part) in storages.items():
+            self.held[part] += size * (self.references[storage] == 0)
             self.references[storage] += 1
         self.release(name)
         self.holds[name] = storages

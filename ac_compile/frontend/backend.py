@@ -83,7 +83,9 @@ class Backend:
             raise ValueError(
                 f"mode={mode!r} and options={options!r} are for Inductor, but compiler='aot_eager'. Drop one."
             )
-        target = Target(fused=fused, replays=not (fused and inductor.uses_cuda_graphs(settings)))
+        target = Target(
+            fused=fused, replays=not (fused and inductor.uses_cuda_graphs(settings)), is_exact=not fused
+        )
         return Request(self.budget, target, self.tiling, runs_on_miss=self.on_miss == "warn"), settings
 
     def runnable(self, compiled: Compiled) -> Callable[..., Any]:

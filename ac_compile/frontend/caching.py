@@ -36,14 +36,27 @@ class Outcome:
         return _restore, tuple(vars(self).values())
 
 
-_listener: ContextVar[list[Outcome] | None] = ContextVar("ac_compile_listener", default=None)
+class NoBackward:
+    """Stands in for an Outcome in the entry of a graph that needs none, so that silence means a lost one."""
+
+    def __reduce__(self) -> tuple[Callable[..., NoBackward], tuple[object, ...]]:
+        return announce_no_backward, ()
+
+
+def announce_no_backward() -> NoBackward:
+    if (heard := _listener.get()) is not None:
+        heard.append(None)
+    return NoBackward()
+
+
+_listener: ContextVar[list[Outcome | None] | None] = ContextVar("ac_compile_listener", default=None)
 _unconfirmed: ContextVar[tuple[object, Plan] | None] = ContextVar("ac_compile_unconfirmed", default=None)
 
 
 @contextmanager
-def listening() -> Iterator[list[Outcome]]:
+def listening() -> Iterator[list[Outcome | None]]:
     """Collects outcomes, new or restored. The last one is that of the graph that was compiled."""
-    heard: list[Outcome] = []
+    heard: list[Outcome | None] = []
     token = _listener.set(heard)
     try:
         yield heard

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -37,6 +37,10 @@ class Choice:
         """With no budget: one cut between the passes."""
         planner = Planner(lifted.problem)
         return cls(lifted, planner, planner.classic)
+
+    def on(self, schedule: Schedule) -> Choice:
+        """With a schedule that was found for a variant of its problem."""
+        return replace(self, schedule=self.planner.kernel.simulate(schedule.order).schedule)
 
     def guard(self) -> None:
         """Makes Dynamo compile again for a size too short to fill the tiles."""

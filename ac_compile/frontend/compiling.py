@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import fx
 
-from .._torch import aot, inductor
+from .._torch import aot, inductor, ops
 from .._torch.fallbacks import borders_eager_checkpoint
 from ..compilers.inductor import Build, Step
 from ..runtime.recording import log
-from .caching import Outcome, environment_key, listening
+from .caching import Outcome, announce_no_backward, environment_key, listening
 from .partitioner import carry_out
 from .planning import Decision, Request, decide
 
@@ -80,28 +80,42 @@ def _compile_once(
     settings: dict[str, Any],
     decider: Decider,
 ) -> Compiled:
-    partition = _Partition(request, decider)
+    partition = _Partition(request, decider, _saved_shares(module))
     with listening() as heard:
 
         def correct(peak: int, held: int) -> None:
-            plan = heard[-1].plan
-            heard[-1].plan = replace(plan, peak=peak, budget=peak if request.budget.lowest else plan.budget)
-            heard[-1].held = held
+            outcome = heard[-1]
+            assert outcome is not None
+            plan = outcome.plan
+            outcome.plan = replace(plan, peak=peak, budget=peak if request.budget.lowest else plan.budget)
+            outcome.held = held
 
-        if request.target.fused:
-            run = inductor.compile_with(
-                module, inputs, partition, Build(lambda: partition.step, correct), settings
-            )
-        else:
-            run = aot.compile_eagerly(module, inputs, partition)
+        def no_backward() -> None:
+            aot.attach_to_cache_entry(announce_no_backward())
+
+        def build() -> Callable[..., Any]:
+            if request.target.fused:
+                inner = Build(lambda: partition.step, correct, no_backward)
+                return inductor.compile_with(module, inputs, partition, inner, settings)
+            return aot.compile_eagerly(module, inputs, partition, no_backward)
+
+        run = build()
+        if not heard:  # The code came from a cache entry that has lost its plan, so nobody has checked it.
+            with aot.uncached():
+                run = build()
     return Compiled(run, heard[-1] if heard else None)
+
+
+def _saved_shares(module: fx.GraphModule) -> list[float]:
+    """torch's cache key has the first op's alone."""
+    return [aot.saved_share(node) for node in ops.all_nodes(module.graph)]
 
 
 class _Partition(aot.PartitionerBase):
     step: Step
 
-    def __init__(self, request: Request, decider: Decider) -> None:
-        self.request, self.decider = request, decider
+    def __init__(self, request: Request, decider: Decider, shares: list[float]) -> None:
+        self.request, self.decider, self.shares = request, decider, shares
 
     def __call__(
         self, joint: fx.GraphModule, joint_inputs: Sequence[object], *, num_fwd_outputs: int, **_: Any
@@ -124,4 +138,4 @@ class _Partition(aot.PartitionerBase):
         return self  # Inductor copies its settings, and `step` holds a whole ShapeEnv.
 
     def uuid(self) -> str:
-        return f"{environment_key()} {self.request}"
+        return f"{environment_key()} {self.request} {self.shares}"

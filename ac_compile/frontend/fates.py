@@ -93,6 +93,8 @@ class _Fates:
         op = self.problem.ops[index]
         if self._wish(index) is Wish.MUST_SAVE:
             return "tagged to be saved"
+        if self.lifted.op_nodes[index] in self.lifted.facts.choices:
+            return "a repeat might choose otherwise"
         if op.once:
             return "its op may run only once"
         if self.runs[index] > 1:

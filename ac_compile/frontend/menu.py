@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import fx
 
 from .._torch.symbols import Sizes
 from ..lift import Tags, lift
-from ..planner import Kind, Planner, Schedule
+from ..planner import Kind
 from .choice import Choice, Chooser
+from .holding import as_annotated, holding
 from .planning import Request
-from .shapes import Shapes
+from .shapes import Shapes, data_notes
 
 # How many steps there are from the plan that holds least to the fastest, and from the lowest peak.
 HELD_LEVELS = 8
@@ -49,14 +50,15 @@ class Menu:
         self.sizes = Sizes(shapes.sizes().ranges | ranges, shapes.dims)
         self.notes = [
             *(f"the peak holds for size {symbol} up to {high}" for symbol, (_, high) in ranges.items()),
-            *Shapes(tuple(dim for dim in shapes.dims if dim.hint is None)).notes(guarded=False),
+            *data_notes(self.sizes, shapes.dims),
         ]
         self._choices: dict[Aim, Choice] = {}
 
     def choose(self, aim: Aim) -> Choice:
         """It may miss the aim."""
         if aim not in self._choices:
-            self._choices[aim] = self._search(aim)
+            found = self._search(aim)
+            self._choices[aim] = found if aim == UNBUDGETED else as_annotated(found)
         return self._choices[aim]
 
     def aims(self, is_last: bool) -> list[Aim]:
@@ -86,7 +88,7 @@ class Menu:
             return choice
         peak = min(aim.peak, choice.schedule.peak + _passing_through(choice))
         effort = SURVEY_EFFORT if aim.peak == UNLIMITED else 1.0
-        return _on(choice, _holding(choice, peak, aim.held, effort).attempt(peak))
+        return choice.on(holding(choice, peak, aim.held, effort).attempt(peak))
 
 
 def _leanest(lowest: Choice) -> Choice:
@@ -96,7 +98,7 @@ def _leanest(lowest: Choice) -> Choice:
     for extra in (0, _passing_through(lowest)):
         if best.schedule.held > outputs * (1 + NEGLIGIBLE):
             peak = lowest.schedule.peak + extra
-            found = _on(lowest, _holding(lowest, peak, outputs, 2 * SURVEY_EFFORT).within(peak))
+            found = lowest.on(holding(lowest, peak, outputs, 2 * SURVEY_EFFORT).within(peak))
             if found.schedule.held < best.schedule.held * (1 - NEGLIGIBLE):
                 best = found
     return best
@@ -107,18 +109,6 @@ def _passing_through(choice: Choice) -> int:
     problem = choice.lifted.problem
     boundary = problem.ops[problem.boundary]
     return problem.size_of(boundary.reads) + problem.size_of(boundary.writes)
-
-
-def _holding(choice: Choice, peak: int, held: int, effort: float) -> Planner:
-    """A planner that can meet `peak` only by holding no more than `held` between the passes."""
-    problem = choice.lifted.problem
-    ops, boundary = list(problem.ops), problem.ops[problem.boundary]
-    ops[problem.boundary] = replace(boundary, scratch=max(peak - held - problem.size_of(boundary.writes), 0))
-    return Planner(replace(problem, ops=tuple(ops)), effort)
-
-
-def _on(choice: Choice, schedule: Schedule) -> Choice:
-    return replace(choice, schedule=choice.planner.kernel.simulate(schedule.order).schedule)
 
 
 def _between(low: int, high: int, levels: int) -> list[int]:

@@ -32,8 +32,9 @@ class Partitioner(aot.PartitionerBase):
         self, joint: fx.GraphModule, joint_inputs: Sequence[object], *, num_fwd_outputs: int, **context: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         # A budget is promised of the graphs as emitted, so it cannot count on fusion.
-        fused = context.get("compiler") == "inductor" and not self._budget
-        decision = decide(joint, num_fwd_outputs, Request(self._budget, Target(fused=fused)))
+        is_inductor = context.get("compiler") == "inductor"
+        target = Target(fused=is_inductor and not self._budget, is_exact=not is_inductor)
+        decision = decide(joint, num_fwd_outputs, Request(self._budget, target))
         if decision.plan.budget is not None and decision.plan.peak > decision.plan.budget:
             raise budget_error(decision.plan)
         log.info("%s", decision.plan)

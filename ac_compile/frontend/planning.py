@@ -15,6 +15,7 @@ from ..planner import Planner
 from .budget import Budget
 from .choice import Choice, Chooser
 from .describe import describe
+from .holding import as_annotated
 from .shapes import Shapes
 
 # What Inductor builds is often a little above the plan, and a miss costs a whole compilation.
@@ -51,6 +52,8 @@ def decide(joint: fx.GraphModule, num_fwd_outputs: int, request: Request) -> Dec
         warn_of_offloading(joint.graph.nodes)
     planning = _Planning(joint, num_fwd_outputs, request)
     shapes, choice, budget, is_lowest = planning.run()
+    choice = as_annotated(choice)
+    budget = choice.schedule.peak if request.budget.lowest else budget
     if request.budget:
         shapes.guard()
         choice.guard()

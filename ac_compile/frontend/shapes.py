@@ -7,23 +7,22 @@ is rounded up to a power of two.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from torch import fx
 
 from .._torch.symbols import Dimension, Sizes, dimensions
+from ..runtime.inputs import round_up
 
 # A range ends where the peak with nothing recomputed passes these multiples of the budget. Sizes in
 # the first range pay nothing, and there are few enough for Dynamo's limit of eight compilations.
 LEVELS = (1, 2, 4, 16)
-# The sizes at which a range may end. Coarse, because looking at a size means lifting the graph.
-LADDER = sorted({2**power * third // 2 for power in range(1, 31) for third in (2, 3)})
 WIDEST = 4
 """With no level to go by, a range ends at a power of this."""
 MOST_GUESSES = 4
-ASSUMED_SIZE = 4096
-"""For a size that depends on data and has no known bound."""
+FURTHEST = 64
+"""A range reaches at most this many times the size in the call."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Shapes:
         return cls(dims, lead, _hint(lead), _hint(lead)) if lead else cls(dims)
 
     def sizes(self) -> Sizes:
-        return Sizes({dim.symbol: self._range(dim) for dim in self.dims}, self.dims)
+        return Sizes({dim.symbol: self._range(dim) for dim in self.dims if dim.hint is not None}, self.dims)
 
     def at(self, size: int) -> Shapes:
         return replace(self, high=size)
@@ -64,10 +63,11 @@ class Shapes:
         if self.lead is None:
             return self
         hint, grown = self.high, replace(self, others_grow=True)
-        ends = [
-            size for size in LADDER if size < _clip(64 * hint, self.lead) and size >= max(self.lead.lowest, 2)
-        ]
-        ends.append(_clip(next(size for size in LADDER if size >= 64 * hint), self.lead))
+        # Coarse, because looking at a size means lifting the graph.
+        ends, last = [round_up(max(self.lead.lowest, 2))], _clip(round_up(FURTHEST * hint), self.lead)
+        while ends[-1] < last:
+            ends.append(round_up(ends[-1] + 1))
+        ends[-1] = last
         here = bisect_right(ends, hint - 1)
         load = load_at(grown.at(ends[here]))
         level = bisect_right([level + 1e-9 for level in LEVELS], load)
@@ -110,16 +110,9 @@ class Shapes:
 
     def notes(self, guarded: bool) -> list[str]:
         notes = []
-        for dim in self.dims:
+        for dim in (dim for dim in self.dims if dim.hint is not None):
             low, high = self._range(dim)
-            if dim.hint is None:
-                basis = (
-                    "its known bound"
-                    if dim.highest is not None
-                    else "an assumption; torch._check can bound it"
-                )
-                notes.append(f"the data-dependent size {dim.symbol} is counted as {high}, {basis}")
-            elif dim.declared and dim.highest is None:
+            if dim.declared and dim.highest is None:
                 notes.append(
                     f"size {dim.symbol} was declared with no max, so the peak holds only up to {high}"
                 )
@@ -127,14 +120,27 @@ class Shapes:
                 notes.append(f"the peak holds for size {dim.symbol} from {low} to {high}")
             else:
                 notes.append(f"the peak is for size {dim.symbol} = {high}")
-        return notes
+        return [*notes, *data_notes(self.sizes(), self.dims)]
 
     def _range(self, dim: Dimension) -> tuple[int, int]:
         if dim is self.lead:
             return min(self.low, self.high), self.high
-        if dim.hint is None or dim.declared:
-            return dim.lowest, dim.highest or dim.hint or ASSUMED_SIZE
-        return dim.lowest, _clip(1 << (dim.hint - 1).bit_length(), dim) if self.others_grow else dim.hint
+        hint = _hint(dim)
+        if dim.declared:
+            return dim.lowest, dim.highest or hint
+        return dim.lowest, _clip(1 << (hint - 1).bit_length(), dim) if self.others_grow else hint
+
+
+def data_notes(sizes: Sizes, dims: Iterable[Dimension]) -> Iterator[str]:
+    """What each size that depends on data was taken to be."""
+    for split in sizes.splits:
+        yield (
+            f"the {len(split)} data-dependent sizes from {split[0]} on share {sizes.ranges[split[0]][1]}, "
+            "and the peak holds however they share it"
+        )
+    for symbol in (dim.symbol for dim in dims if dim.hint is None and not sizes.part_of([dim.symbol])):
+        basis = "an assumption; torch._check can bound it" if symbol in sizes.assumed else "its known bound"
+        yield f"the data-dependent size {symbol} is counted as {sizes.ranges[symbol][1]}, {basis}"
 
 
 def _hint(dim: Dimension) -> int:

@@ -20,6 +20,7 @@ from .curve import sketch
 from .describe import describe
 from .fates import Row, rows_of
 from .hardware import Hardware
+from .holding import as_annotated
 from .shapes import Shapes
 
 PROFILE_POINTS = 600
@@ -136,7 +137,7 @@ class _Planning:
         start = time.perf_counter()
         asked = self._asked()
         budget = self._within_room(asked)
-        choice = self._choose(budget)
+        choice = as_annotated(self._choose(budget))
         fastest = self.chooser.planner.fastest.seconds or 1.0
         plan = describe(choice, budget, self._notes(), fastest)
         plan = replace(plan, solve_seconds=time.perf_counter() - start)

@@ -52,6 +52,7 @@ class Buffers:
             savable=maker is None or self._is_savable(result, maker),
             traffic=size / self.ruler.profile.bandwidth * fused,
             foldable=fused and is_elementwise(result.target),
+            part=self.ruler.part(result),
             name=result.name,
         )
         index = self._of[result] = self.add(buffer, result)
@@ -99,7 +100,7 @@ class Buffers:
 
     def _is_savable(self, result: fx.Node, maker: fx.Node) -> bool:
         facts = self.facts
-        if not facts.can_repeat(maker) or result in facts.region_inputs:
+        if not facts.can_repeat(maker) or result in facts.region_edges:
             return True
         if facts.wish(maker) is Wish.MUST_RECOMPUTE and facts.wish(result) is not Wish.MUST_SAVE:
             return False

@@ -16,7 +16,7 @@ from ..compilers.devices import Profile, profile_of
 from ..compilers.fusion import is_elementwise, is_fusible
 from ..planner import Buffer, Kind, Op, Problem
 from .buffers import Buffers, Reads
-from .costs import compute_seconds, loop_length
+from .costs import compute_seconds, inner_seconds, loop_length
 from .derived import broadcast_nodes, drawn_masks, folded_nodes, free_nodes
 from .facts import Facts
 from .kinds import Nature, draw_device
@@ -38,6 +38,8 @@ class Target:
     """Inductor will, and not one kernel for each op."""
     replays: bool = True
     """Draws can be repeated. A CUDA graph cannot read the generator's state."""
+    is_exact: bool = False
+    """A repeat gives the same bits as the first run, as when each op runs its own kernel."""
     profile: Profile | None = None
     """Plan for this device, in place of the one that the tensors are on."""
     probes: bool = True
@@ -63,7 +65,7 @@ class Lifted:
 
 
 def lift(joint: fx.GraphModule, num_fwd_outputs: int, sizes: Sizes, target: Target, tags: Tags) -> Lifted:
-    facts = Facts(joint.graph, num_fwd_outputs, tags, target.replays)
+    facts = Facts(joint.graph, num_fwd_outputs, tags, target.replays, target.is_exact)
     device = main_device(joint.graph)
     known = real_layouts(facts.nodes, sizes, device) if target.probes and not target.fused else {}
     channels_last = target.fused and prefers_channels_last(joint)
@@ -71,16 +73,6 @@ def lift(joint: fx.GraphModule, num_fwd_outputs: int, sizes: Sizes, target: Targ
         sizes, device, target.profile or profile_of(device), target.fused, channels_last, target.probes, known
     )
     return _Builder(facts, ruler).build(joint)
-
-
-def _results_of(node: fx.Node) -> Iterator[fx.Node]:
-    """The node, or if it returns a tuple, the elements of it that are used."""
-    if isinstance(node.meta.get("val"), (tuple, list)):
-        for user in node.users:
-            if user.target is operator.getitem:
-                yield from _results_of(user)
-    else:
-        yield node
 
 
 class _Builder:
@@ -97,7 +89,7 @@ class _Builder:
         self.stored = broadcast_nodes(self.calls) if is_slow_inline else set()
         if ruler.fused:
             self.derived |= folded_nodes(facts, self.calls, self.stored)
-            self.stored |= drawn_masks(self.calls) - self.derived
+            self.stored |= (drawn_masks(self.calls) - self.derived) | facts.choices
         self.buffers = Buffers(facts, ruler, self.derived, self.calls)
         self.ops: list[Op] = [Op()]
         self.op_nodes: list[fx.Node | None] = [None]
@@ -157,7 +149,7 @@ class _Builder:
         repeats, fusible = facts.can_repeat(node), ruler.fused and is_fusible(node.target)
         reads = buffers.reads(node.all_input_nodes, node)
         overwrites = buffers.overwritable(node, reads) if fusible else ()
-        results = list(_results_of(node))
+        results = list(ops.results_of(node))
         writes = [buffers.add_result(result, node, bool(overwrites)) for result in results]
         # An element of a tuple that nothing reads is freed at once.
         scratch = ruler.scratch(node, call) + max(ruler.node(node) - sum(map(ruler.node, results)), 0)
@@ -168,17 +160,20 @@ class _Builder:
         after: tuple[int, ...] = (self.boundary,) if self._stays_in_backward(node, results, reads) else ()
         if facts.is_ordered(node):
             after, self.last_ordered = after + self.last_ordered, (len(self.ops),)
+        # Of all the parts of a split, only one can be as large as its ops are priced for.
+        parts = max((part.of for b in (*reads.touched, *writes) if (part := buffers.all[b].part)), default=1)
         op = Op(
             reads=tuple(reads.touched),
             writes=tuple(writes),
-            seconds=self._seconds(node, reads, fusible) * TIE_BREAK.get(facts.wish(node), 1.0),
+            seconds=self._seconds(node, reads, fusible) / parts * TIE_BREAK.get(facts.wish(node), 1.0),
             scratch=scratch,
             after=after,
             overwrites=overwrites,
             once=not repeats,
             required=facts.is_ordered(node) or not repeats,
             loop=loop_length(call) if fusible else 0,
-            cheap=facts.wish(node) is Wish.MUST_RECOMPUTE or self._is_cheap(node, reads, results),
+            cheap=facts.region_edges.isdisjoint((node, *results)) and self._is_cheap(node, reads),
+            region=facts.inner_regions.get(node, 0),
             name=node.name,
         )
         self.ops.append(op)
@@ -213,6 +208,7 @@ class _Builder:
         moved = sum(reads.touched.values()) + reads.other_bytes + sum(r.nbytes for r in call.results)
         compute = compute_seconds(call, profile, draws=self.facts.nature[node] is Nature.DRAW)
         compute += sum(compute_seconds(self.calls[member], profile, draws=False) for member in reads.folded)
+        compute += inner_seconds(node, self.ruler.sizes, profile)
         if call.flops() and profile.is_gpu:  # A GPU loads the next block while it multiplies.
             return profile.launch + max(compute, moved / profile.bandwidth)
         launch = profile.launch * (0.5 if fusible else 1)
@@ -224,8 +220,10 @@ class _Builder:
             return 0.0
         return sum(self.ruler.profile.paging(result.nbytes) for result in self.calls[node].results)
 
-    def _is_cheap(self, node: fx.Node, reads: Reads, results: list[fx.Node]) -> bool:
-        if not self.facts.region_inputs.isdisjoint(results) or self.facts.nature[node] is not Nature.PURE:
+    def _is_cheap(self, node: fx.Node, reads: Reads) -> bool:
+        if self.facts.wish(node) is Wish.MUST_RECOMPUTE:
+            return True
+        if self.facts.nature[node] is not Nature.PURE:
             return False
         calls = (self.calls[member] for member in (node, *reads.folded))
         return all(is_elementwise(call.target) and "inductor_rand" not in call.name for call in calls)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import torch
+from torch import fx
 
+from .._torch import ops
 from .._torch.symbols import Sizes
 from ..compilers.calls import Call, Layout
 from ..compilers.devices import Profile
@@ -27,6 +29,8 @@ WEIGHTS = {
 }
 # The share of a matrix product's speed that other dense kernels reach.
 EFFICIENCY = {"attention": 0.6, "convolution": 0.8}
+# Loops over the first dimension, with the argument that lists the tensors looped over.
+_SEQUENCES = {"map_impl": 1, "scan": 2, "associative_scan": 1}
 
 
 def weight_of(name: str) -> float:
@@ -44,6 +48,30 @@ def compute_seconds(call: Call, profile: Profile, draws: bool) -> float:
     if call.name in ("inductor_random", "inductor_randint"):
         return made * profile.fused_draw
     return seconds + loop_length(call) * weight_of(call.name) * profile.element
+
+
+def inner_seconds(node: fx.Node, sizes: Sizes, profile: Profile) -> float:
+    """The time of the ops inside a higher-order op: `cond`'s dearer branch, or each turn of a loop's body."""
+    name = ops.name_of(node.target)
+    if name == "out_dtype":
+        call = Call.of(node, sizes)
+        return compute_seconds(Call(call.args[0], call.args[2:], (), call.results), profile, draws=False)
+    bodies = [sum(_op_seconds(n, sizes, profile) for n in body.graph.nodes) for body in ops.subgraphs(node)]
+    if name == "cond":
+        return max(bodies)
+    if name in _SEQUENCES:
+        return sum(bodies) * Call.of(node, sizes).args[_SEQUENCES[name]][0].shape[0]
+    return sum(bodies)
+
+
+def _op_seconds(node: fx.Node, sizes: Sizes, profile: Profile) -> float:
+    if node.op != "call_function" or ops.is_view(node) or ops.is_element(node) or not ops.tensors_of(node):
+        return 0.0
+    call = Call.of(node, sizes)
+    moved = sum(layout.nbytes for layout in (*call.inputs, *call.results)) / profile.bandwidth
+    return (
+        profile.launch + moved + compute_seconds(call, profile, False) + inner_seconds(node, sizes, profile)
+    )
 
 
 def loop_length(call: Call) -> int:

@@ -108,7 +108,7 @@ def _bytes(node: fx.Node, calls: dict[fx.Node, Call]) -> int:
 def _can_fold(node: fx.Node, facts: Facts) -> bool:
     if not is_elementwise(node.target) or not is_fusible(node.target) or len(ops.tensors_of(node)) != 1:
         return False
-    is_kept = facts.wish(node) is Wish.MUST_SAVE or node in facts.region_inputs
+    is_kept = facts.wish(node) is Wish.MUST_SAVE or node in facts.region_edges
     return facts.nature[node] is Nature.PURE and facts.can_repeat(node) and not is_kept
 
 

@@ -7,13 +7,17 @@ from torch import fx
 
 from .._torch import aot, ops, symbols
 from .._torch.ops import base_of
+from .choices import choices, compared_with_extremes
 from .kinds import Nature, draw_device, nature_of
 from .passes import backward_nodes, descendants
-from .tags import Tags, Wish, region_inputs, wishes
+from .regions import inner_regions, region_edges
+from .tags import Tags, Wish, insists_on_recomputing, wishes
 
 
 class Facts:
-    def __init__(self, graph: fx.Graph, num_fwd_outputs: int, tags: Tags, replays: bool) -> None:
+    def __init__(
+        self, graph: fx.Graph, num_fwd_outputs: int, tags: Tags, replays: bool, is_exact: bool
+    ) -> None:
         self.nodes = [node for node in graph.nodes if node.op != "output"]
         returned = aot.outputs_of(graph)
         self.outputs, self.gradients = returned[:num_fwd_outputs], returned[num_fwd_outputs:]
@@ -27,7 +31,12 @@ class Facts:
 
         forward = [node for node in self.nodes if node not in self.backward]
         self._wishes = wishes(forward, tags)
-        self.region_inputs = region_inputs(forward, self._wishes)
+        self.region_edges = region_edges(forward, [n for n in self.nodes if n in self.backward], self._wishes)
+        self.inner_regions = inner_regions(self._wishes)
+        made = choices(forward, self.outputs, is_exact).union(
+            [] if is_exact else compared_with_extremes(self.nodes)
+        )
+        self.choices = {node for node in made - self.backward if not insists_on_recomputing(node)}
         # What eager would have saved, and so checks for changes: the caller may change anything else.
         self.eagerly_saved = {
             base_of(source)
@@ -73,6 +82,7 @@ class Facts:
             self.is_frozen
             or nature is Nature.EFFECT
             or wish is Wish.MUST_SAVE
+            or node in self.choices
             or symbols.binds_unbacked(node)
         ):
             return False

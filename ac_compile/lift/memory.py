@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,9 +18,12 @@ from ..compilers.calls import Call, Layout
 from ..compilers.devices import Profile
 from ..compilers.fusion import is_fusible
 from ..compilers.scratch import probe
+from ..planner import Part
 
-# Without a compiler, flex_attention holds up to this many float32 score matrices at once.
-SCORE_COPIES = {"flex_attention": 5, "flex_attention_backward": 8}
+# Score matrices that flex_attention's reference code holds while `score_mod` runs, and copies of a head's
+# query, key or value: repeated for grouped heads, cast, and as gradients before they are summed.
+FLEX_SCORES, FLEX_OPERANDS = {"flex_attention": 3, "flex_attention_backward": 5}, 6
+LOOPS = ("map_impl", "scan", "associative_scan", "while_loop", "while_loop_stack_output")
 # Given a view, these copy all the memory behind it.
 COPY_THE_BASE = ("copy", "select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter")
 
@@ -54,6 +57,12 @@ class Ruler:
             return max(size, *map(self.tensor, ops.tensors_of(base_of(node.args[0]))))
         return size
 
+    def part(self, node: fx.Node) -> Part | None:
+        """The part of a data-dependent split that its memory grows with."""
+        places = {self.sizes.part_of(tensor.shape) for tensor in ops.tensors_of(node)}
+        place = places.pop() if len(places) == 1 and ops.name_of(node.target) not in COPY_THE_BASE else None
+        return Part(*place) if place else None
+
     def copy(self, node: fx.Node, whole: bool = False) -> int:
         """A snapshot of an input, which keeps its strides, or of its whole storage."""
         tensor = node.meta["val"]
@@ -70,11 +79,7 @@ class Ruler:
 
     def scratch(self, node: fx.Node, call: Call) -> int:
         if ops.is_higher_order(node.target):
-            inner = max((self._peak_in_order(module.graph) for module in ops.subgraphs(node)), default=0)
-            if call.name in SCORE_COPIES and not self.fused:
-                query, key = call.inputs[:2]
-                inner += SCORE_COPIES[call.name] * 4 * math.prod(query.shape[:-1]) * key.shape[-2]
-            return inner
+            return self._subgraph_scratch(node, call)
         if not self.probes or (self.fused and is_fusible(node.target)):
             return 0
         if self.channels_last and "convolution" in call.name:
@@ -96,18 +101,50 @@ class Ruler:
                 alone = max(alone, self.copy(tensor))  # The original is freed before the next copy.
         return shared + alone
 
-    def _peak_in_order(self, graph: fx.Graph) -> int:
-        """A subgraph's temporaries. Its results are counted by its caller."""
-        returned = set(map(base_of, graph.output_node().all_input_nodes))
-        live: dict[fx.Node, int] = {}
-        peak = 0
-        for node in reversed(graph.nodes):
-            if node.op == "call_function" and not ops.is_view(node):
-                sources = (base_of(source) for source in (node, *node.all_input_nodes))
-                live |= {s: self.node(s) for s in sources if s.op == "call_function" and s not in returned}
-                peak = max(peak, sum(live.values()) + self.scratch(node, Call.of(node, self.sizes)))
-                live.pop(node, None)
-        return peak
+    def _subgraph_scratch(self, node: fx.Node, call: Call) -> int:
+        if call.name in FLEX_SCORES and not self.fused:
+            return _flex_scratch(node, call)
+
+        def scratch(inner: fx.Node) -> int:
+            return self.scratch(inner, Call.of(inner, self.sizes))
+
+        # A loop holds each turn's results beside its own. Otherwise they are the same tensors.
+        is_loop = call.name in LOOPS
+        peaks = (most_alive(body.graph, self.node, scratch, is_loop) for body in ops.subgraphs(node))
+        return max(peaks, default=0) + is_loop * self.node(node)
+
+
+def most_alive(
+    graph: fx.Graph, size: Callable[[fx.Node], int], scratch: Callable[[fx.Node], int], with_results: bool
+) -> int:
+    """The peak of a subgraph that runs in its order, without its inputs."""
+    returned = set(map(base_of, graph.output_node().all_input_nodes))
+    live = {node: size(node) * with_results for node in returned if node.op == "call_function"}
+    peak = 0
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not ops.is_view(node):
+            sources = (base_of(source) for source in (node, *node.all_input_nodes))
+            live |= {s: size(s) for s in sources if s.op == "call_function" and s not in returned}
+            peak = max(peak, sum(live.values()) + scratch(node))
+            live.pop(node, None)
+    return peak
+
+
+def _flex_scratch(node: fx.Node, call: Call) -> int:
+    """Without a compiler, it works on all the scores at once, and so does each op of its `score_mod`."""
+    query, key, value = call.inputs[:3]
+    width = max(query.dtype.itemsize, 4)
+
+    def per_score(inner: fx.Node) -> int:
+        # Positions are traced as int32, and run as int64.
+        kinds = (tensor.dtype for tensor in ops.tensors_of(inner))
+        return sum(width if kind.is_floating_point else 1 if kind == torch.bool else 8 for kind in kinds)
+
+    bodies = (most_alive(body.graph, per_score, lambda _: 0, True) for body in ops.subgraphs(node))
+    scores = FLEX_SCORES[call.name] * width + max(2 * width, *bodies) + 1  # The last is the mask.
+    heads, rows, columns = math.prod(query.shape[:-2]), query.shape[-2], key.shape[-2]
+    operand = max(rows, columns) * max(query.shape[-1], value.shape[-1]) * width
+    return heads * (rows * columns * scores + FLEX_OPERANDS * operand)
 
 
 def main_device(graph: fx.Graph) -> torch.device:

@@ -11,7 +11,7 @@ from itertools import islice
 import torch
 from torch import fx
 
-from .._torch import ops
+from .._torch import aot
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LIBRARIES = tuple(
@@ -33,7 +33,7 @@ def op_name(node: fx.Node) -> str:
         node = node.args[0]
     if node.op == "placeholder":
         return "incoming gradient" if "tangents" in node.name else "copy of an input"
-    name = ops.name_of(node.meta.get("original_aten") or node.target).strip("_")
+    name = aot.called_name(node).strip("_")
     name = re.sub(r"^native_|_legit(_functional)?|_for_cpu|_forward$|_data$", "", name)
     return _PLAIN_NAMES.get(name, re.sub(r"scaled_dot_product_\w*attention", "attention", name))
 

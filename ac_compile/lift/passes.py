@@ -31,13 +31,19 @@ def settle_passes(graph: fx.Graph, num_fwd_outputs: int) -> None:
 
 def backward_nodes(nodes: list[fx.Node], outputs: list[object]) -> set[fx.Node]:
     # Passes that rewrite the graph can leave a backward tag on a node that the forward needs.
-    needed = {output for output in outputs if isinstance(output, fx.Node)}
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
+    needed = ancestors(nodes, outputs)
     calls = (node for node in nodes if node.op == "call_function" and node.target is not operator.getitem)
     traced = {node for node in calls if aot.traced_in_backward(node)} - needed
     return descendants(nodes, traced.union(filter(aot.is_backward_input, nodes)))
+
+
+def ancestors(nodes: list[fx.Node], values: Iterable[object]) -> set[fx.Node]:
+    """The nodes among `values`, and all that they are computed from."""
+    found = {value for value in values if isinstance(value, fx.Node)}
+    for node in reversed(nodes):
+        if node in found:
+            found.update(node.all_input_nodes)
+    return found
 
 
 def descendants(nodes: Iterable[fx.Node], roots: Iterable[fx.Node]) -> set[fx.Node]:

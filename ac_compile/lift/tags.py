@@ -43,23 +43,6 @@ def wishes(forward: list[fx.Node], tags: Tags) -> dict[fx.Node, Wish]:
     return found
 
 
-def region_inputs(forward: list[fx.Node], wished: dict[fx.Node, Wish]) -> set[fx.Node]:
-    """What regions read from outside. Eager checkpointing saves these, whatever made them."""
-    spans: dict[object, tuple[int, int]] = {}
-    for position, node in enumerate(forward):
-        if node in wished:
-            spans[_region(node)] = spans.get(_region(node), (position,))[0], position
-
-    def is_outside(source: fx.Node, reader: fx.Node) -> bool:
-        if source not in wished:
-            return True
-        # Nested regions overlap, and the outer one recomputes what passes between them.
-        return spans[_region(source)][1] < spans[_region(reader)][0]
-
-    sources = ((base_of(source), node) for node in wished for source in node.all_input_nodes)
-    return {source for source, node in sources if is_outside(source, node)}
-
-
 def warn_of_offloading(nodes: Iterable[fx.Node]) -> None:
     if any("OFFLOAD" in _policy(node) for node in nodes):
         warnings.warn(
@@ -69,8 +52,9 @@ def warn_of_offloading(nodes: Iterable[fx.Node]) -> None:
         )
 
 
-def _region(node: fx.Node) -> object:
-    return node.meta.get("ac_graph_id")
+def insists_on_recomputing(node: fx.Node) -> bool:
+    """Whether the user's own policy is MUST_RECOMPUTE, and not only the wish that no budget makes of it."""
+    return _policy(node) == "MUST_RECOMPUTE"
 
 
 def _policy(node: fx.Node) -> str:

@@ -1,8 +1,19 @@
 """From a Problem to a Schedule. Nothing here imports torch."""
 
 from .kernel import Timeline
-from .problem import Buffer, Kind, Op, Problem, Schedule
+from .problem import Buffer, Kind, Op, Part, Problem, Schedule, most_bytes
 from .search import Planner
 from .verify import verify
 
-__all__ = ["Buffer", "Kind", "Op", "Planner", "Problem", "Schedule", "Timeline", "verify"]
+__all__ = [
+    "Buffer",
+    "Kind",
+    "Op",
+    "Part",
+    "Planner",
+    "Problem",
+    "Schedule",
+    "Timeline",
+    "most_bytes",
+    "verify",
+]

@@ -28,6 +28,8 @@ def cut_between_passes(kernel: Kernel) -> Schedule:
     repeat_cost = np.array([0.01 if op.cheap and not op.once else np.inf for op in problem.ops])
     repeat_cost[problem.boundary :] = 0
     repeats = Network(problem, order[:boundary], needed).cut(repeat_cost, keep_cost)
+    # An op with one result to keep and one that may not be saved runs again for the second alone.
+    repeats = {op for op in repeats if np.isfinite(repeat_cost[op])}
     # An op of the backward that the cut did not want early goes back to where it was.
     back = {op for op in repeats if op > problem.boundary}
     order = [*order[: boundary + 1], *sorted(back.union(order[boundary + 1 :]))]

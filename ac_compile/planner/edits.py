@@ -30,17 +30,22 @@ def with_cheap_ops_early(problem: Problem) -> list[int]:
 def _rerun(
     problem: Problem, order: Sequence[int], position: int, is_dropped: Callable[[int], bool]
 ) -> list[int]:
-    lost = {b for op in order[:position] for b in problem.ops[op].writes if is_dropped(b)}
+    ops, producers = problem.ops, problem.producers
+    lost = {b for op in order[:position] for b in ops[op].writes if is_dropped(b)}
+    inside = lost & problem.inside_regions
     result = list(order[: position + 1])
     for op in order[position + 1 :]:
-        waiting = [op]
+        waiting, start = [op], len(result)
+        wanted = {ops[producers[buffer]].region for buffer in ops[op].reads if buffer in lost}
         while waiting:
-            current = problem.ops[waiting[-1]]
+            current = ops[waiting[-1]]
             if lost.isdisjoint(current.reads):
                 lost.difference_update(current.writes)
                 result.append(waiting.pop())
             else:
-                waiting.append(min(problem.producers[b] for b in current.reads if b in lost))
+                waiting.append(min(producers[b] for b in current.reads if b in lost))
+        passed = (ops[index] for index in result[start:-1] if ops[index].region not in wanted)
+        lost.update(buffer for each in passed for buffer in each.writes if buffer in inside)
     return result
 
 

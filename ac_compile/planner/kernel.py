@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import _native
+from .parts import counted_twice, split_evenly
 from .problem import Problem, Schedule
 
 TICKS_PER_SECOND = 1e12  # Times are integers inside, so that sums do not depend on their order.
+EVEN_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -35,26 +37,44 @@ class Timeline:
 class Kernel:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.sizes = np.array([buffer.size for buffer in problem.buffers], dtype=np.int64)
+        self._even = Kernel(split_evenly(problem)) if problem.has_parts else None
+        self.sizes = np.array([b.size for b in (self._even or self).problem.buffers], dtype=np.int64)
         self._packed = _pack(problem)
 
     def simulate(self, order: Sequence[int]) -> Timeline:
         flat = np.frombuffer(_native.simulate(self._packed, _bytes(order)), dtype=np.int64)
         heights, lives = flat[1 : 1 + len(order)], flat[1 + len(order) :].reshape(-1, 3)
+        if self._even:
+            heights = heights - counted_twice(self.problem, lives, len(order))
         boundary = order.index(self.problem.boundary)
-        held = self.sizes[lives[(lives[:, 1] < boundary) & (boundary < lives[:, 2]), 0]].sum()
-        schedule = Schedule(tuple(order), int(heights.max()), int(held), int(flat[0]) / TICKS_PER_SECOND)
+        held = self.problem.size_of(lives[(lives[:, 1] < boundary) & (boundary < lives[:, 2]), 0].tolist())
+        schedule = Schedule(tuple(order), int(heights.max()), held, int(flat[0]) / TICKS_PER_SECOND)
         return Timeline(schedule, heights, lives)
 
     def anneal(
         self, start: Schedule, budget: int, steps: int, *, seed: int = 0, descend: bool = False
     ) -> Schedule:
         """The fastest schedule found within the budget, else the lowest. Never worse than `start`."""
+        if self._even:
+            return self._anneal_evenly(self._even, start, budget, steps, descend)
         # Compile time grows with the schedule's length, so the repeats are bounded.
         most_runs = max(3 * len(self.problem.ops) + 600, len(start.order))
         goal = _bytes([min(budget, 2**56), steps, seed, most_runs, descend])
         found = _native.anneal(self._packed, _bytes(start.order), goal)
         return self.simulate(np.frombuffer(found, dtype=np.int64).tolist()).schedule
+
+    def _anneal_evenly(
+        self, even: Kernel, start: Schedule, budget: int, steps: int, descend: bool
+    ) -> Schedule:
+        """Each round aims lower by as much as the even split understated the last one's peak."""
+        found = [start]
+        for _ in range(1 if descend else EVEN_ROUNDS):
+            last = even.simulate(found[-1].order).schedule
+            better = even.anneal(last, budget - (found[-1].peak - last.peak), steps, descend=descend)
+            found.append(self.simulate(better.order).schedule)
+            if found[-1].peak <= budget:
+                break
+        return min(found, key=lambda schedule: (max(schedule.peak, budget), schedule.seconds))
 
 
 def _bytes(integers: Sequence[int]) -> bytes:

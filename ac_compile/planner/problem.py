@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 
 class Kind(enum.IntEnum):
@@ -21,6 +23,26 @@ class Kind(enum.IntEnum):
     """A generator's state, held from the first run of its op to the last, if they differ."""
 
 
+class Part(NamedTuple):
+    """One of the parts into which data splits a whole, as a router splits a batch among experts."""
+
+    split: int
+    number: int
+    of: int
+
+
+def most_bytes(sizes: Iterable[tuple[int, Part | None]]) -> int:
+    """Each size is for its part being the whole, so of each split only the heaviest part counts."""
+    by_part: Counter[Part | None] = Counter()
+    for size, part in sizes:
+        by_part[part] += size
+    heaviest: dict[int | None, int] = {}
+    for part, size in by_part.items():
+        split = part.split if part else None
+        heaviest[split] = max(heaviest.get(split, 0), size)
+    return sum(heaviest.values())
+
+
 @dataclass(frozen=True)
 class Buffer:
     size: int
@@ -31,6 +53,8 @@ class Buffer:
     """Seconds to read or write it once, which fusing two of its ops saves."""
     foldable: bool = False
     """Needs no memory if all its readers share the kernel that makes it."""
+    part: Part | None = None
+    """The part of a split that it grows with. `size` is for that part being the whole."""
     name: str = ""
 
 
@@ -51,6 +75,8 @@ class Op:
     """If not 0, the length of its loop: it shares a kernel with neighbours of the same length."""
     cheap: bool = False
     """Worth repeating even when no budget asks for it."""
+    region: int = 0
+    """If not 0, its inner checkpoint region. Repeats that only pass through one keep nothing inside it."""
     name: str = ""
 
 
@@ -79,8 +105,22 @@ class Problem:
     def fuses(self) -> bool:
         return any(op.loop for op in self.ops)
 
+    @cached_property
+    def inside_regions(self) -> set[int]:
+        """The buffers of inner regions that nothing else in the forward reads."""
+        region_of = [self.ops[op].region for op in self.producers]
+        leaving = {b for op in self.ops[: self.boundary + 1] for b in op.reads if region_of[b] != op.region}
+        return {buffer for buffer, region in enumerate(region_of) if region} - leaving
+
+    @cached_property
+    def has_parts(self) -> bool:
+        return any(buffer.part for buffer in self.buffers)
+
     def size_of(self, buffers: Sequence[int]) -> int:
-        return sum(self.buffers[buffer].size for buffer in buffers)
+        """The most that they can take together."""
+        if not self.has_parts:
+            return sum(self.buffers[buffer].size for buffer in buffers)
+        return most_bytes((self.buffers[buffer].size, self.buffers[buffer].part) for buffer in buffers)
 
 
 @dataclass(frozen=True)

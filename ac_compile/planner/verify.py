@@ -15,7 +15,10 @@ class InvalidSchedule(AssertionError):
 def verify(problem: Problem, schedule: Schedule) -> None:
     _check_order(problem, schedule.order)
     # A fused schedule's peak is an estimate. The true one is read from the compiled code.
-    if not problem.fuses and (peak := _peak(problem, schedule.order)) != schedule.peak:
+    if problem.fuses:
+        return
+    peak = _peak(problem, schedule.order)  # It takes every part of a split as the whole.
+    if peak < schedule.peak or (peak > schedule.peak and not problem.has_parts):
         raise InvalidSchedule(f"it peaks at {peak} bytes, not at {schedule.peak}")
 
 

@@ -214,3 +214,19 @@ def test_a_tiled_plan_near_the_floor_says_that_compiling_may_need_more(roomy):
     report = explain(lambda x, labels: F.cross_entropy(head(x), labels), (x, labels), budget="min")
     assert report.plan.tiled and "near the floor" in str(report)
     assert "near the floor" not in str(roomy)
+
+
+def test_dynamos_rules_are_left_as_they_were():
+    class Broken(nn.Linear):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x).sum()
+
+    rules = (
+        torch._dynamo.trace_rules._allowed_callable_ids,
+        torch._dynamo.trace_rules._disallowed_callable_ids,
+    )
+    explain(nn.Linear(4, 4), torch.randn(4, 4))  # Dynamo fills them on first use.
+    before = [set(ids()) for ids in rules]
+    assert "graph break" in str(explain(Broken(4, 4), torch.randn(4, 4)))
+    assert [set(ids()) for ids in rules] == before
