@@ -21,6 +21,11 @@ def quick(examples, **more):
     )
 
 
+def brief_search():
+    """Any schedule must be right, so a brief search tests as much as a long one."""
+    return mock.patch.multiple(search, MOST_SMALL_STEPS=10_000, STEPS_PER_OP=50)
+
+
 def check(statements, budget, tagged=True, device="cpu"):
     torch.compiler.reset()
     expected, _ = observe(statements, device=device)
@@ -30,9 +35,7 @@ def check(statements, budget, tagged=True, device="cpu"):
         warnings.catch_warnings(record=True) as caught,
         # Without this, torch drops unused draws before any partitioner sees them.
         torch._inductor.config.patch(fallback_random=True),
-        # Any schedule must be right, so a brief search tests as much as a long one.
-        mock.patch.object(search, "MOST_SMALL_STEPS", 10_000),
-        mock.patch.object(search, "STEPS_PER_OP", 50),
+        brief_search(),
     ):
         warnings.simplefilter("always")
         found, step = observe(

@@ -1,11 +1,17 @@
+import batch_programs
 import pytest
+import torch
+from helpers import COMPILERS
 from hypothesis import Phase, given, seed
 from hypothesis import strategies as st
 from programs import Statement, programs
 from properties import budgets, check, quick
 
 from ac_compile.emit import replay
+from ac_compile.lift import facts
 from ac_compile.lift.facts import Facts
+from ac_compile.rewrite import early
+from ac_compile.rewrite.region import Region
 
 
 def test_any_program_under_any_budget_trains_bitwise_like_eager(device):
@@ -50,4 +56,54 @@ def test_the_property_catches_a_planted_fault(monkeypatch, owner, name, fault):
         check(statements, None)
 
     with pytest.raises((AssertionError, RuntimeError), match=r"\.grad|modified by an inplace operation"):
+        holds()
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_any_program_on_a_batch_keeps_to_eagers_gradients_and_to_its_plan(compiler):
+    plans = []
+
+    @seed(1)
+    @quick(16 if compiler == "aot_eager" else 4)
+    @given(batch_programs.cases)
+    def holds(case):
+        plans.append(batch_programs.check(case, compiler))
+
+    holds()
+    assert any(plan.tiled for plan in plans)
+
+
+def growing_past_the_shortest_rows(grow):
+    return lambda region, *args, least_rows=None, **kwargs: grow(region, *args, **kwargs)
+
+
+def scaling_zeros_too(builder, gradient, factor):
+    return builder.call(torch.ops.aten.mul.Tensor, gradient, factor)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "cases", "complaint"),
+    [
+        (facts, "region_edges", lambda *_: set(), batch_programs.chained_cases, "far above eager's"),
+        (
+            Region,
+            "grow",
+            growing_past_the_shortest_rows(Region.grow),
+            batch_programs.lowest_cases,
+            "grad|shape|size",
+        ),
+        (early, "_times", scaling_zeros_too, batch_programs.lowest_cases, "grad is not eager's"),
+    ],
+    ids=["regions lose their edges", "tiles outnumber a slice's rows", "zero times infinity"],
+)
+def test_the_programs_on_a_batch_catch_a_planted_fault(monkeypatch, owner, name, fault, cases, complaint):
+    monkeypatch.setattr(owner, name, fault)
+
+    @seed(1)
+    @quick(40, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(cases)
+    def holds(case):
+        batch_programs.check(case)
+
+    with pytest.raises((AssertionError, RuntimeError), match=complaint):
         holds()

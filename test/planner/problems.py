@@ -9,6 +9,8 @@ from scipy.sparse import lil_array
 
 from ac_compile.planner import Buffer, Op, Problem
 
+INFEASIBLE = 2  # A status of milp.
+
 
 def training_step(parents, sizes, seconds):
     """Layer i reads the layers `parents[i]`. Its backward reads its result and its readers' gradients."""
@@ -89,4 +91,5 @@ def optimal_seconds(problem, budget):
         integrality=np.arange(len(cost)) < count,
         bounds=Bounds(lower, 1),
     )
+    assert found.success or found.status == INFEASIBLE, found.message
     return found.fun if found.success else None

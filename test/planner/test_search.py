@@ -17,9 +17,9 @@ def test_within_two_percent_of_the_exact_optimum(seed):
     for budget in range(planner.bound, planner.plain.peak + 1, 3):
         found, best = planner.within(budget), optimal_seconds(problem, budget)
         verify(problem, found)
-        if best is not None:
-            assert found.peak <= budget
-            assert found.seconds <= 1.02 * best
+        assert (found.peak <= budget) == (best is not None)
+        assert best is None or found.seconds <= 1.02 * best
+    assert best is not None
 
 
 @pytest.mark.parametrize("length", [7, 12, 16])

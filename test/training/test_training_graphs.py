@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from training_kit import EXACT, Block, Broken, Stack, check_half, rows, train
+from training_kit import EXACT, Block, Broken, Classifier, Stack, check_half, rows, train
 
 import ac_compile
 from ac_compile.runtime.sharing import Cost, Surroundings, allocate, room_for, step_peak
@@ -169,3 +169,21 @@ def test_inductor_holds_the_budget_across_blocks(device):
     model, batches = Stack().to(device), [(rows(device).requires_grad_(),)] * 2
     close = {"rtol": 1e-3, "atol": 1e-5}
     check_half(model, batches, share=0.3, tolerance=close, blocks=Block, compiler="inductor")
+
+
+@pytest.mark.slow
+def test_compile_with_its_defaults(device):
+    """Inductor and tiling, over a change of length, below what the logits take whole."""
+
+    class Loss(Classifier):
+        def forward(self, x, labels):
+            return super().forward(x, labels)["loss"]
+
+    model = Loss(classes=1024, dropout=0.0).to(device)
+    batches = [(rows(device, n), torch.randint(1024, (n,), device=device)) for n in (1024, 1024, 1000, 1000)]
+    _, expected = train(copy.deepcopy(model), batches)
+    with ac_compile.record_plans() as plans:
+        peaks, found = train(ac_compile.compile(model, "4MiB"), batches)
+    assert max(peaks) <= 4 * 2**20
+    assert all(plan.tiled for plan in plans)
+    torch.testing.assert_close(found, expected)

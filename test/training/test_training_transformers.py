@@ -43,16 +43,27 @@ def test_gradient_checkpointing_hides_no_layer_and_is_left_as_it_was(device, mon
     assert not [record for record in logged.buffer if record.levelno >= logging.ERROR]
 
 
+def test_gradient_checkpointing_with_no_budget_takes_the_memory_that_it_does_in_eager():
+    model, batches = llama(layers=4)[0].train(), [text(8, 64) | {"use_cache": False}]
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    (usual,), expected = train(copy.deepcopy(model), batches, loss)
+    (peak,), found = train(ac_compile.compile(model, **EXACT), batches, loss)
+    assert peak <= 1.25 * usual
+    torch.testing.assert_close(found, expected)
+
+
 def test_trainer_with_lora_gives_an_unbudgeted_runs_losses(tmp_path):
     """In bf16, with dropout, accumulation and padded batches of changing length."""
     peft = pytest.importorskip("peft")
     model, dataset = with_lora(gpt2(layers=1)[0]), examples(text)
     plain = ac_compile.compile(copy.deepcopy(model), **EXACT)
-    expected = run_trainer(plain, dataset, measured=False)
+    expected = run_trainer(plain, dataset)
+    budget = int(0.95 * max(expected.peaks))  # One layer's attention scores are most of it.
     with ac_compile.record_plans() as plans:
-        found = run_trainer(ac_compile.compile(model, "min", **EXACT), dataset, measured=False)
+        found = run_trainer(ac_compile.compile(model, budget, **EXACT), dataset)
     assert found.losses == expected.losses and len(found.losses) == 30
     assert plans[-1].recomputed
+    assert max(found.peaks) <= budget
 
     ours, theirs = (run.trainer.evaluate(dataset[:4])["eval_loss"] for run in (found, expected))
     assert ours == theirs

@@ -44,7 +44,7 @@ def padded(rows):
     return {name: stack(name) for name in rows[0]}
 
 
-def run_trainer(model, dataset, steps=30, measured=True):
+def run_trainer(model, dataset, steps=30):
     peaks = []
 
     class Measuring(hf.Trainer):
@@ -67,7 +67,7 @@ def run_trainer(model, dataset, steps=30, measured=True):
             save_strategy="no",
             disable_tqdm=True,
         )
-        trainer = (Measuring if measured else hf.Trainer)(model, arguments, padded, dataset)
+        trainer = Measuring(model, arguments, padded, dataset)
         trainer.remove_callback(hf.PrinterCallback)
         trainer.train()
     return Run([entry["loss"] for entry in trainer.state.log_history if "loss" in entry], peaks, trainer)

@@ -5,6 +5,8 @@ import datetime
 import importlib
 import json
 import sys
+from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from unittest import mock
@@ -34,15 +36,28 @@ def whole(gradients):
     return [gradient.full_tensor() if isinstance(gradient, DTensor) else gradient for gradient in gradients]
 
 
-def measured(model, batches, loss_of=lambda result: result):
-    """Releases on gloo's threads go unseen. They show as bytes left over besides the gradients."""
+def least_peak(model, step):
+    """Releases on gloo's threads go unseen, so `measure_peak` is an upper bound. This is a lower one."""
+    heights = list(accumulate(allocations(step)["cpu"]))
+    gradients = (part for p in model.parameters() for part in plain_parts(p.grad))
+    return max(heights) - max(heights[-1] - sum(part.nbytes for part in gradients), 0)
 
-    def measure(step):
-        heights = list(accumulate(allocations(step)["cpu"]))
-        gradients = (part for p in model.parameters() for part in plain_parts(p.grad))
-        return max(heights) - max(heights[-1] - sum(part.nbytes for part in gradients), 0)
 
-    return train(model, batches, loss_of, measure)
+@contextmanager
+def reducing_in_a_spare_buffer():
+    """gloo's threads then never hold an activation, whose release would go unseen."""
+    spare = torch.empty(2**16)
+
+    def all_reduce_(tensor, op, group):
+        assert op == "sum"
+        staged = spare[: tensor.numel()].view(tensor.shape).copy_(tensor)
+        dist.all_reduce(staged)
+        return tensor.copy_(staged)
+
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        library.impl("all_reduce_", all_reduce_, "CPU")
+        library.impl("all_reduce", lambda tensor, *rest: all_reduce_(tensor.clone(), *rest), "CPU")
+        yield
 
 
 def check(model, spread, counts, share=0.5, **options):
@@ -53,9 +68,10 @@ def check(model, spread, counts, share=0.5, **options):
     expected = [
         [sum(each) / len(each) for each in zip(*step, strict=True)] for step in zip(*by_rank, strict=True)
     ]
-    usual = max(measured(spread(copy.deepcopy(model), lambda module: module), own)[0])
+    plain = spread(copy.deepcopy(model), lambda module: module)
+    usual = max(train(plain, own, measure=partial(least_peak, plain))[0])
     budget = int(share * usual)
-    peaks, found = measured(
+    peaks, found = train(
         spread(model, lambda module: ac_compile.compile(module, budget, **SETTINGS | options)), own
     )
     assert max(peaks) <= budget, (peaks, budget)
@@ -105,7 +121,7 @@ def fsdp_with_large_weights():
     with pytest.raises(ac_compile.BudgetError) as refusal:
         ac_compile.compile(model, 1000, blocks=list(model), **SETTINGS)(*batches[0])
     floor = refusal.value.floor
-    peaks, _ = measured(ac_compile.compile(model, floor, blocks=list(model), **SETTINGS), batches, torch.sum)
+    peaks, _ = train(ac_compile.compile(model, floor, blocks=list(model), **SETTINGS), batches, torch.sum)
     assert floor / 3 < max(peaks) <= floor, (peaks, floor)
     return {"budget": floor, "peaks": peaks}
 
@@ -118,7 +134,8 @@ def tensor_parallel():
         return prepare(model)
 
     # The ranks get different budgets, and so different plans.
-    return check(Stack(depth=4), spread, [(1024,)] * 2, share=0.5 - 0.05 * dist.get_rank(), blocks=Block)
+    with reducing_in_a_spare_buffer():
+        return check(Stack(depth=4), spread, [(1024,)] * 2, share=0.5 - 0.05 * dist.get_rank(), blocks=Block)
 
 
 def one_rank_is_short():
