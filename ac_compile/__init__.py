@@ -1,21 +1,15 @@
 """Give torch.compile a memory budget: the fastest training step that stays below it."""
 
-from . import testing
-from .eager import (
-    allow_mutation_on_saved_tensors,
-    checkpoint,
-    checkpoint_module,
-    list_operators,
-    recompute,
-)
+from . import testing, versions  # noqa: F401
+from .api import backend
+from .eager import allow_mutation_on_saved_tensors, checkpoint, checkpoint_module, list_operators, recompute
 from .errors import BudgetError
-from .frontend.backend import backend
-from .frontend.model import compile
-from .frontend.partitioner import Partitioner
+from .partitioner import Partitioner
 from .plan import Plan
+from .recording import record_plans
 from .report import explain
 from .report.logs import log_if_asked as _log_if_asked
-from .runtime.recording import record_plans
+from .training.caller import compile
 
 __all__ = [
     "BudgetError",

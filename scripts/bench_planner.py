@@ -14,9 +14,9 @@ import torch
 from models import llama
 from torch import fx
 
-from ac_compile._torch import aot
-from ac_compile.frontend.budget import parse_budget
-from ac_compile.frontend.planning import Request, decide
+from ac_compile.budget import parse_budget
+from ac_compile.graph.planning import Request, decide
+from ac_compile.joint._torch import aot
 from ac_compile.lift import Target
 from ac_compile.planner import Planner, Problem
 

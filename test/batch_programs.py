@@ -12,8 +12,8 @@ from properties import brief_search, budgets
 from torch.nn import functional as F
 
 import ac_compile
-from ac_compile.rewrite import offers
 from ac_compile.testing import measure_peak
+from ac_compile.tiling import offers
 
 BATCH, LENGTH, WIDTH = 8, 10, 12
 NEAR_EAGER = 1.25

@@ -14,12 +14,14 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
 import ac_compile
 from ac_compile import BudgetError, Partitioner
-from ac_compile._torch import aot, inductor
-from ac_compile._torch.aot import run_as_it_is
-from ac_compile._torch.version import require_supported
-from ac_compile.frontend import caching, compiling
-from ac_compile.frontend.budget import parse_budget
+from ac_compile.budget import parse_budget
+from ac_compile.graph import caching
+from ac_compile.graph import compiled as compiling
+from ac_compile.inductor._torch import calling as inductor
+from ac_compile.joint._torch import aot
+from ac_compile.joint._torch.aot import run_as_it_is
 from ac_compile.testing import assert_matches_eager, measure_peak
+from ac_compile.versions import require_supported
 
 
 def eager_backend(budget=None, **options):

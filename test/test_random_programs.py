@@ -10,8 +10,8 @@ from properties import budgets, check, quick
 from ac_compile.emit import replay
 from ac_compile.lift import facts
 from ac_compile.lift.facts import Facts
-from ac_compile.rewrite import early
-from ac_compile.rewrite.region import Region
+from ac_compile.tiling import early
+from ac_compile.tiling.region import Region
 
 
 def test_any_program_under_any_budget_trains_bitwise_like_eager(device):

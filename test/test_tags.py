@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint as imported_checkpoint
 
 import ac_compile
 from ac_compile import Partitioner
-from ac_compile._torch.aot import run_as_it_is
+from ac_compile.joint._torch.aot import run_as_it_is
 from ac_compile.testing import assert_matches_eager, assert_op_counts, count_ops
 
 mm = aten.mm.default
@@ -240,7 +240,8 @@ class TestThroughInductor:
     @pytest.fixture
     def graphs(self, monkeypatch):
         """The forward and backward graphs' op names, as Inductor is handed them."""
-        from ac_compile._torch import inductor, ops
+        from ac_compile.inductor._torch import calling as inductor
+        from ac_compile.joint._torch import ops
 
         seen, compile_inner = [], inductor.compile_inner
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from .._torch.eager_tensors import plain_parts
+from ._torch.tensors import plain_parts
 
 # These hand out a view, which outlives the call.
 _LENDING = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 
-from .._torch.eager_dispatch import allowing_side_effects, break_graph, runs_uncompiled
-from .._torch.eager_operators import Operator
+from ._torch.dispatch import allowing_side_effects, break_graph, runs_uncompiled
+from ._torch.operators import Operator
 from .invocation import Interceptor, Invocation
 from .policy import PolicyLike, as_policy, keep_matmuls_and_attention, tagging_contexts
 from .recorder import Rules, region

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from .._torch.eager_dispatch import DispatchMode, runs_uncompiled
-from .._torch.eager_operators import Operator, Traits, traits_of
-from .._torch.eager_tensors import dispatches_to_subclass
+from ._torch.dispatch import DispatchMode, runs_uncompiled
+from ._torch.operators import Operator, Traits, traits_of
+from ._torch.tensors import dispatches_to_subclass
 
 _Leaf = TypeVar("_Leaf")
 

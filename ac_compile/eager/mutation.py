@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.eager_dispatch import break_graph, innermost_mode, runs_uncompiled
 from . import saved
+from ._torch.dispatch import break_graph, innermost_mode, runs_uncompiled
 from .foreign import RawAccessWatcher
 from .invocation import Interceptor, Invocation
 from .recorder import current_recorder

@@ -10,12 +10,7 @@ from typing import Any
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from .._torch.eager_operators import (
-    Operator,
-    OperatorFamily,
-    all_operator_names,
-    is_always_decomposed,
-)
+from ._torch.operators import Operator, OperatorFamily, all_operator_names, is_always_decomposed
 from .invocation import Invocation
 
 Policy = Callable[..., bool | CheckpointPolicy]

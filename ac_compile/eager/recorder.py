@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.eager_dispatch import backward_id, innermost_mode
-from .._torch.eager_tensors import is_plain
 from . import generators, replay, saved
+from ._torch.dispatch import backward_id, innermost_mode
+from ._torch.tensors import is_plain
+from .entries import Result
 from .foreign import RawAccessWatcher
 from .invocation import Interceptor, Invocation
 from .policy import Policy, keeps
 from .snapshot import Snapshot, preserve_written
-from .steps import Result
 from .tape import Tape
 
 

@@ -7,10 +7,10 @@ import weakref
 
 from torch import Tensor
 
-from .._torch import eager_dispatch
-from .._torch.eager_tensors import shares_storage
+from ._torch import dispatch as eager_dispatch
+from ._torch.tensors import shares_storage
+from .entries import Result, Step, private_copy
 from .snapshot import Snapshot
-from .steps import Result, Step, private_copy
 
 
 class _Loans:

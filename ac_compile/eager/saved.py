@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from .._torch.eager_dispatch import runs_uncompiled
-from .._torch.eager_tensors import is_plain, is_wrapper, unwrap
+from ._torch.dispatch import runs_uncompiled
+from ._torch.tensors import is_plain, is_wrapper, unwrap
 
 Saved = Callable[[], Tensor]
 

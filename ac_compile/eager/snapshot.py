@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from .._torch import eager_fsdp
-from .._torch.eager_tensors import Layout, copy_bytes, detached, is_plain, plain_parts, version
+from ._torch import fsdp as eager_fsdp
+from ._torch.tensors import Layout, copy_bytes, detached, is_plain, plain_parts, version
 from .foreign import is_weight, sharing_memory
 from .invocation import Invocation, Operand
 

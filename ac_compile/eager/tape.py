@@ -14,14 +14,14 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from .._torch import eager_fsdp
-from .._torch.eager_dispatch import inside_custom_function, inside_inductor_code
-from .._torch.eager_tensors import Layout, is_plain, plain_parts, version
 from . import generators
+from ._torch import fsdp as eager_fsdp
+from ._torch.dispatch import inside_custom_function, inside_inductor_code
+from ._torch.tensors import Layout, is_plain, plain_parts, version
+from .entries import Result, Step, Template
 from .foreign import is_foreign, sharing_memory
 from .invocation import Invocation, find
 from .snapshot import Snapshot, preserve_exposed, preserve_written
-from .steps import Result, Step, Template
 
 
 @dataclass(slots=True)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from .._torch import ops, rewrite_glue
+from ..joint._torch import fakes as rewrite_glue
+from ..joint._torch import ops
 from ..lift import Lifted
 
 LEAST_ELEMENTS = 2**12

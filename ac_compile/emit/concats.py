@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._torch.ops import is_concatenation
+from ..joint._torch.ops import is_concatenation
 from ..lift import Lifted
 from ..planner import Schedule, Timeline
 from ..planner.kernel import Kernel

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import fx
 
-from .._torch import aot, ops, symbols
-from .._torch.holding import mark_buffer, mark_copying
+from ..inductor._torch.holding import mark_buffer, mark_copying
+from ..joint._torch import aot, ops, symbols
+from ..joint.kinds import Nature, draw_device
 from ..lift import Lifted
-from ..lift.kinds import Nature, draw_device
 from ..planner import Schedule, verify
 from . import byte_masks, concats, replay
 from .snapshot import add_snapshot

@@ -12,8 +12,8 @@ import operator
 import torch
 from torch import fx
 
-from .._torch import aot, ops
-from .._torch.inductor import keep_strides
+from ..inductor._torch.calling import keep_strides
+from ..joint._torch import aot, ops
 
 
 def record(draw: fx.Node, device: torch.device) -> tuple[fx.Node, fx.Node]:

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from .._torch import ops
-from .._torch.ops import base_of
-from ..compilers.calls import Call, Layout
-from ..compilers.fusion import is_elementwise
+from ..cost.calls import Call, Layout
+from ..cost.times import bytes_read
+from ..inductor.fusion import is_elementwise
+from ..joint._torch import ops
+from ..joint._torch.ops import base_of
+from ..joint.tags import Wish
 from ..planner import Buffer, Kind
-from .costs import bytes_read
 from .facts import Facts
 from .memory import Ruler
-from .tags import Wish
 
 
 @dataclass

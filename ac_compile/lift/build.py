@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
-from .._torch import aot, ops
-from .._torch.inductor import prefers_channels_last
-from .._torch.symbols import Sizes
-from ..compilers.calls import Call
-from ..compilers.devices import Profile, profile_of
-from ..compilers.fusion import is_elementwise, is_fusible
+from ..cost.calls import Call
+from ..cost.devices import Profile, profile_of
+from ..cost.times import compute_seconds, inner_seconds, loop_length
+from ..inductor._torch.calling import prefers_channels_last
+from ..inductor.fusion import is_elementwise, is_fusible
+from ..joint._torch import aot, ops
+from ..joint._torch.symbols import Sizes
+from ..joint.kinds import Nature, draw_device
+from ..joint.tags import Tags, Wish
 from ..planner import Buffer, Kind, Op, Problem
 from .buffers import Buffers, Reads
-from .costs import compute_seconds, inner_seconds, loop_length
 from .derived import broadcast_nodes, drawn_masks, folded_nodes, free_nodes
 from .facts import Facts
-from .kinds import Nature, draw_device
 from .layouts import real_layouts
 from .memory import Ruler, main_device
-from .tags import Tags, Wish
 
 # Enough to decide between otherwise equal repeats.
 TIE_BREAK = {Wish.PREFER_RECOMPUTE: 0.999, Wish.PREFER_SAVE: 1.001}

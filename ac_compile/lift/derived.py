@@ -6,14 +6,14 @@ import operator
 
 from torch import fx
 
-from .._torch import ops, symbols
-from .._torch.ops import base_of
-from ..compilers.calls import Call
-from ..compilers.fusion import is_elementwise, is_fusible
-from .costs import loop_length, weight_of
+from ..cost.calls import Call
+from ..cost.times import loop_length, weight_of
+from ..inductor.fusion import is_elementwise, is_fusible
+from ..joint._torch import ops, symbols
+from ..joint._torch.ops import base_of
+from ..joint.kinds import Nature
+from ..joint.tags import Wish
 from .facts import Facts
-from .kinds import Nature
-from .tags import Wish
 
 # A value that several kernels read is folded into each only if it is this little work (see
 # costs.WEIGHTS), and if what it reads is hardly larger than itself.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from .._torch import aot, ops, symbols
-from .._torch.ops import base_of
-from .choices import choices, compared_with_extremes
-from .kinds import Nature, draw_device, nature_of
-from .passes import backward_nodes, descendants
-from .regions import inner_regions, region_edges
-from .tags import Tags, Wish, insists_on_recomputing, wishes
+from ..joint._torch import aot, ops, symbols
+from ..joint._torch.ops import base_of
+from ..joint.choices import choices, compared_with_extremes
+from ..joint.kinds import Nature, draw_device, nature_of
+from ..joint.passes import backward_nodes, descendants
+from ..joint.regions import inner_regions, region_edges
+from ..joint.tags import Tags, Wish, insists_on_recomputing, wishes
 
 
 class Facts:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._torch import ops
-from .._torch.symbols import Sizes
-from ..compilers.calls import Call, Layout
-from ..compilers.scratch import probe, results_on_meta
+from ..cost.calls import Call, Layout
+from ..cost.scratch import probe, results_on_meta
+from ..joint._torch import ops
+from ..joint._torch.symbols import Sizes
 
 
 def real_layouts(nodes: list[fx.Node], sizes: Sizes, device: torch.device) -> dict[fx.Node, Any]:

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._torch import ops
-from .._torch.ops import base_of
-from .._torch.symbols import Sizes
-from ..compilers.calls import Call, Layout
-from ..compilers.devices import Profile
-from ..compilers.fusion import is_fusible
-from ..compilers.scratch import probe
+from ..cost.calls import Call, Layout
+from ..cost.devices import Profile
+from ..cost.scratch import probe
+from ..inductor.fusion import is_fusible
+from ..joint._torch import ops
+from ..joint._torch.ops import base_of
+from ..joint._torch.symbols import Sizes
 from ..planner import Part
 
 # Score matrices that flex_attention's reference code holds while `score_mod` runs, and copies of a head's

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ..frontend.study import Profile, Study
 from ..plan import format_bytes
+from .study import Profile, Study
 from .wording import slowdown
 
 HEIGHT = 290

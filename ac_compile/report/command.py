@@ -14,13 +14,13 @@ from pathlib import Path
 
 import torch
 
-from ..frontend.capture import Progress
-from ..frontend.hardware import find_hardware
-from ..frontend.study import Question, Study, study
+from ..cost.hardware import find_hardware
 from ..plan import format_bytes, printable
+from .capture import Progress
 from .hub import from_transformers
 from .options import OPTIMIZERS, parser
 from .report import Report
+from .study import Question, Study, study
 from .subject import Subject, Wanted, from_function, names_function
 
 FITS, DOES_NOT_FIT, BAD_INPUT, FAULT, INTERRUPTED = 0, 1, 2, 3, 130

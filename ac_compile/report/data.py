@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from ..frontend.fates import Row
-from ..frontend.study import Study
+from .study import Study
+from .tensors import Row
 from .wording import notes
 
 

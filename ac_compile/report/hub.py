@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..frontend.capture import Example
+from .capture import Example
 from .subject import Subject, Wanted
 
 LONGEST_DEFAULT_SEQ = 2048

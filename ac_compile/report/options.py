@@ -10,8 +10,8 @@ from typing import NoReturn
 
 import torch
 
-from ..frontend.budget import Budget, parse_budget
-from ..frontend.hardware import GPUS
+from ..budget import Budget, parse_budget
+from ..cost.hardware import GPUS
 
 DTYPES = {
     name: dtype

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from importlib import resources
 from string import Template
 
-from ..frontend.fates import Row
-from ..frontend.study import Study
 from ..plan import format_bytes, printable
 from . import wording
 from .charts import curve_chart, memory_chart
+from .study import Study
+from .tensors import Row
 
 
 def as_page(study: Study, title: str) -> str:

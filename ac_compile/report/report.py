@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from ..frontend.budget import BudgetLike, parse_budget
-from ..frontend.capture import Example
-from ..frontend.hardware import find_hardware
-from ..frontend.study import Question, Study, study
+from ..budget import BudgetLike, parse_budget
+from ..cost.hardware import find_hardware
+from .capture import Example
 from .data import as_data
 from .page import as_page
+from .study import Question, Study, study
 from .text import as_text
 
 

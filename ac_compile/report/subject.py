@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..frontend.capture import Example
+from .capture import Example
 
 
 @dataclass(frozen=True)

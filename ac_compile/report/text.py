@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..frontend.fates import Row
-from ..frontend.study import Study
 from ..plan import ROWS_SHOWN, format_bytes, printable, table_row, tensor_table
 from . import wording
+from .study import Study
+from .tensors import Row
 
 BAR_WIDTH = 30
 

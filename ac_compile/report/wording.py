@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..frontend.study import Study
 from ..plan import format_bytes
+from .study import Study
 
 NEAR_FLOOR = 2
 """Compiled floors have been up to 1.8 times the planned ones."""

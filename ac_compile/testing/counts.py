@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._torch import aot, ops
-from ..frontend.partitioner import Partitioner
+from ..joint._torch import aot, ops
+from ..partitioner import Partitioner
 from .steps import fresh_caller, isolated, run_backward
 
 

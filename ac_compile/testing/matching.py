@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .._torch.inductor import eager_draws
-from .._torch.ops import leaves
-from ..frontend.backend import backend as our_backend
+from ..api import backend as our_backend
+from ..inductor._torch.calling import eager_draws
+from ..joint._torch.ops import leaves
 from .steps import fresh_caller, isolated, module_of, run_backward
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._torch.allocator import allocations
+from ..cost._torch import allocations
 
 
 def measure_peak(

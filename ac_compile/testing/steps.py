@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import torch
 
-from .._torch.ops import leaves, map_tensors
+from ..joint._torch.ops import leaves, map_tensors
 
 
 def module_of(function: Callable[..., Any]) -> torch.nn.Module:

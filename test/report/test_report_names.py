@@ -6,7 +6,7 @@ from report_models import BATCH, HIDDEN, UP_LINE, WIDTH, Block, stack
 from torch import fx, nn
 
 import ac_compile
-from ac_compile.lift.names import module_name, source_line
+from ac_compile.joint.names import module_name, source_line
 from ac_compile.plan import TensorInfo, folded
 
 

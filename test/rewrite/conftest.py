@@ -1,6 +1,6 @@
 import pytest
 
-from ac_compile.rewrite import offers
+from ac_compile.tiling import offers
 
 
 @pytest.fixture

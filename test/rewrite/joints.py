@@ -10,8 +10,8 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ac_compile import rewrite
-from ac_compile.lift import clean
+from ac_compile import tiling as rewrite
+from ac_compile.joint import clean
 
 KINDS = ["aot_eager", "decomposed"]
 

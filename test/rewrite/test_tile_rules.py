@@ -6,12 +6,12 @@ import torch
 from joints import size_of
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ac_compile import rewrite
-from ac_compile._torch import rewrite_glue as glue
-from ac_compile._torch.rewrite_sizes import TileSizes
-from ac_compile._torch.symbols import Sizes
-from ac_compile.rewrite.splits import Axis
-from ac_compile.rewrite.tiles import Tiles
+from ac_compile import tiling as rewrite
+from ac_compile.joint._torch import fakes as glue
+from ac_compile.joint._torch.symbols import Sizes
+from ac_compile.tiling.bounds import TileSizes
+from ac_compile.tiling.splits import Axis
+from ac_compile.tiling.tiles import Tiles
 
 aten = torch.ops.aten
 

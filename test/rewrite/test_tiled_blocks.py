@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from ac_compile.rewrite import offers
+from ac_compile.tiling import offers
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 aten = torch.ops.aten

@@ -7,8 +7,8 @@ import torch
 from joints import KINDS, assert_same_step, capture, check_candidates, run, size_of
 from torch.nn import functional as F
 
-from ac_compile import rewrite
-from ac_compile.rewrite.sizes import Scale
+from ac_compile import tiling as rewrite
+from ac_compile.tiling.sizes import Scale
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 BATCH, LENGTH, WIDTH, CLASSES = 2, 53, 8, 97

@@ -10,7 +10,7 @@ from torch import nn
 from training_kit import EXACT, Block, Stack, rows, train
 
 import ac_compile
-from ac_compile.runtime import free_memory
+from ac_compile.training import free_memory
 
 CPU = torch.device("cpu")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="free host memory is read from /proc")

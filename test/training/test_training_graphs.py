@@ -10,7 +10,7 @@ from torch import nn
 from training_kit import EXACT, Block, Broken, Classifier, Stack, check_half, rows, train
 
 import ac_compile
-from ac_compile.runtime.sharing import Cost, Surroundings, allocate, room_for, step_peak
+from ac_compile.training.sharing import Cost, Surroundings, allocate, room_for, step_peak
 
 
 def test_graph_breaks_share_one_budget(device):

@@ -24,9 +24,9 @@ from torch.nn.parallel import DistributedDataParallel
 from training_kit import Block, Stack, rows, train
 
 import ac_compile
-from ac_compile._torch.allocator import allocations
-from ac_compile._torch.eager_tensors import plain_parts
-from ac_compile.runtime import free_memory
+from ac_compile.cost._torch import allocations
+from ac_compile.eager._torch.tensors import plain_parts
+from ac_compile.training import free_memory
 
 COMPILER, *SCENARIOS = sys.argv[1:]
 SETTINGS = {"compiler": COMPILER, "tiling": False}

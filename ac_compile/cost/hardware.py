@@ -1,0 +1,85 @@
+"""The device that a step is planned for, which need not be in this machine."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from ..lift import Target
+from .devices import PROFILES, Profile, profile_of
+
+GIB = 2**30
+# The profile, and the memory that CUDA reports, which is a little under the figure on the box.
+GPUS = {
+    "a100": ("a100", int(79.1 * GIB)),
+    "a100-40gb": ("a100", int(39.3 * GIB)),
+    "h100": ("h100", int(79.1 * GIB)),
+    "h200": ("h100", int(139.7 * GIB)),  # The H100's processor, with more memory.
+}
+RESERVE = 2 * GIB
+"""Left free on a GPU, for the CUDA context, libraries' workspaces and gaps between blocks."""
+_CHOICES = ", ".join(["cpu", "cuda", *GPUS])
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    profile: Profile
+    memory: int | None
+    """None where it is no limit worth stating, as on the CPU."""
+    traced_on: torch.device
+    is_present: bool
+
+    @property
+    def target(self) -> Target:
+        return Target(fused=True, profile=self.profile, probes=self.is_present)
+
+    @property
+    def reserve(self) -> int:
+        return RESERVE if self.profile.is_gpu and self.memory is not None else 0
+
+
+def find_hardware(device: object, model_on: torch.device | None = None) -> Hardware:
+    """With no `device`, the one that the model is on; for a meta model, the best in this machine."""
+    if model_on is None or model_on.type == "meta":
+        model_on = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device is None:
+        return _present(model_on)
+    if not isinstance(device, (str, torch.device)):
+        raise TypeError(f"device={device!r} is not a name or a torch.device. Use one of {_CHOICES}.")
+    name = re.sub(r"[\s_-]+", "-", str(device).strip().lower()).removeprefix("nvidia-")
+    name = re.sub(r"(?<=[ah]100)-80gb?$", "", name)
+    if name in GPUS:
+        profile, memory = GPUS[name]
+        # Fake CUDA tensors need a CUDA build, so the CPU stands in unless the model is on a GPU.
+        return _installed(name) or Hardware(name, PROFILES[profile], memory, model_on, is_present=False)
+    if name == "cpu":
+        return _present(torch.device("cpu"))
+    if not (cuda := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise ValueError(
+            f"device={device!r} is not known. Use one of {_CHOICES}. For another GPU, name the nearest "
+            "of these and give its memory as the limit."
+        )
+    if int(cuda[1] or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device={device!r} is not in this machine. For an estimate, name a GPU: {', '.join(GPUS)}."
+        )
+    return _present(torch.device(name))
+
+
+def _present(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        return Hardware(device.type, profile_of(device), None, device, is_present=True)
+    device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    found = torch.cuda.get_device_properties(device)
+    return Hardware(found.name, profile_of(device), found.total_memory, device, is_present=True)
+
+
+def _installed(name: str) -> Hardware | None:
+    for index in range(torch.cuda.device_count()):
+        gpu = _present(torch.device("cuda", index))
+        if name.partition("-")[0] in gpu.name.lower() and abs((gpu.memory or 0) - GPUS[name][1]) < GIB:
+            return gpu
+    return None

@@ -1,0 +1,164 @@
+"""The memory that a kernel takes and gives back while it runs.
+
+No formula holds across libraries, processors and thread counts (oneDNN's convolutions alone can
+triple an op's memory), so each distinct call is run once on dummy tensors and watched. A large
+call is run at a smaller size and scaled up.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from ..joint._torch import ops
+from ._torch import allocations, in_clean_thread
+from .calls import Call, Layout
+
+# The largest call that is run as it is: its bytes, and its FLOPs.
+LIMITS = {"cpu": (96 * 2**20, 4e9), "cuda": (2**30, 2e12)}
+SCALARS = 1024  # Scratch below this holds a few numbers, whatever the size of the tensors.
+# Dummy arguments would stop the process: these assert on values, or follow an opaque workspace.
+UNSAFE_TO_RUN = ("assert", "rnn", "lstm", "_print", "sym_", "ctc_loss", "_local_scalar_dense")
+
+
+@dataclass(frozen=True)
+class Probe:
+    scratch: int = 0
+    results: Any = None
+    """What the kernel returned, as Layouts. None unless it ran at its full size."""
+
+
+def probe(call: Call, device: torch.device) -> Probe:
+    on_device = any(layout.device == device for layout in (*call.inputs, *call.results))
+    if not on_device or not call.results or device.type not in LIMITS or not ops.is_builtin(call.target):
+        return Probe()
+    if any(word in call.name for word in UNSAFE_TO_RUN) or (
+        device.type != "cpu" and ops.is_pointwise(call.target)
+    ):
+        return Probe()
+    if "attention" in call.name and "backward" in call.name:
+        # With dropout it would follow the forward's seed, which a dummy tensor does not hold.
+        call = call.map(lambda value: 0.0 if isinstance(value, float) and 0 < value < 1 else value)
+    # 1 and 1.0 are equal, but give other dtypes.
+    return _probe(call, device, (kernel_settings(), tuple(map(type, call.args))))
+
+
+def results_on_meta(call: Call) -> Any:
+    return in_clean_thread(lambda: _as_layouts(call.map(_on_meta).run(), call.results[0].device))
+
+
+def kernel_settings() -> tuple[object, ...]:
+    """The settings that change which kernels run, and how much room they take."""
+    cudnn = torch.backends.cudnn
+    return (
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.mkldnn.enabled,
+        (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+    )
+
+
+@lru_cache(maxsize=8192)
+def _probe(call: Call, device: torch.device, _settings: object) -> Probe:
+    return in_clean_thread(lambda: _measure_scaled(call, device))
+
+
+def _measure_scaled(call: Call, device: torch.device) -> Probe:
+    most_bytes, most_flops = LIMITS[device.type]
+    small: Call | None = call
+    while small and (_footprint(small) > most_bytes or small.flops() > most_flops):
+        small = _halved(small)
+    try:
+        if small is None:
+            return Probe(_footprint(call))
+        found = _measure(small, device)
+    except (RuntimeError, ValueError, IndexError, TypeError):  # It needs particular values.
+        return Probe(_footprint(call))
+    if small is call:
+        return found
+    pairs = zip((*call.inputs, *call.results), (*small.inputs, *small.results), strict=False)
+    scale = max(whole.numel / max(part.numel, 1) for whole, part in pairs)
+    return Probe(found.scratch if found.scratch < SCALARS else int(found.scratch * scale))
+
+
+def _footprint(call: Call) -> int:
+    return sum(layout.nbytes for layout in (*call.inputs, *call.results))
+
+
+def _measure(call: Call, device: torch.device) -> Probe:
+    gpus = [device] if device.type == "cuda" else []
+    results = []
+    with torch.random.fork_rng(gpus), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        ready = call.map(_dummy)
+        if gpus:
+            ready.run()  # The first call sets up workspaces that stay.
+        changes = allocations(lambda: results.append(ready.run()))[device.type]
+    layouts = _as_layouts(results[0])
+    is_as_traced = [r.shape for r in call.results] == [r.shape for r in ops.leaves(layouts) if r is not None]
+    return Probe(max(accumulate(changes, initial=0)) - sum(changes), layouts if is_as_traced else None)
+
+
+def _as_layouts(value: Any, device: torch.device | None = None) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(_as_layouts(item, device) for item in value)
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return None
+    storage = 0 if device else value.untyped_storage().nbytes()
+    return Layout(tuple(value.shape), value.stride(), value.dtype, device or value.device, storage)
+
+
+def _dummy(value: Any) -> Any:
+    if not isinstance(value, Layout):
+        return value
+    # Zero is a valid index, a half is a valid probability, and a full mask selects the most.
+    fill = 0.5 if value.dtype.is_floating_point else int(value.dtype == torch.bool)
+    flat = torch.full((value.span,), fill, dtype=value.dtype, device=value.device)
+    return flat.as_strided(value.shape, value.strides)
+
+
+def _halved(call: Call) -> Call | None:
+    """The same call with one size halved wherever it appears, if that still makes sense."""
+    layouts = sorted((*call.inputs, *call.results), key=lambda layout: -layout.nbytes)
+    sizes = sorted(set(layouts[0].shape), reverse=True)
+    # Convolutions choose their algorithm by everything but the batch.
+    batch = list(layouts[0].shape[:1]) if "convolution" in call.name else []
+    for size in (size for size in batch + sizes if size >= 4):
+        smaller = call.map(lambda value, size=size: _with_half(value, size))  # type: ignore[misc]
+        try:
+            results = ops.leaves(smaller.map(_on_meta).run())
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            continue
+        shapes = [tuple(result.shape) for result in results if isinstance(result, torch.Tensor)]
+        resized = tuple(_resized(old, shape) for old, shape in zip(call.results, shapes, strict=False))
+        if _footprint(smaller := replace(smaller, results=resized)) < _footprint(call):
+            return smaller
+    return None
+
+
+def _with_half(value: Any, size: int) -> Any:
+    if isinstance(value, Layout):
+        return _resized(value, tuple(_with_half(old, size) for old in value.shape))
+    return size // 2 if type(value) is int and value == size else value
+
+
+def _resized(layout: Layout, shape: tuple[int, ...]) -> Layout:
+    """Keeps the order of the strides, broadcasts and gaps: they decide whether a kernel copies."""
+    strides, step, old_step = [0] * len(shape), 1, 1
+    for dim in sorted(range(len(shape))[::-1], key=layout.strides.__getitem__):
+        if old := layout.strides[dim]:
+            strides[dim] = step + (old > old_step)
+            if shape[dim] > 1:
+                step, old_step = strides[dim] * shape[dim], old * layout.shape[dim]
+    return replace(layout, shape=shape, strides=tuple(strides))
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, Layout):
+        return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value

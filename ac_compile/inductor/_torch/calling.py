@@ -1,0 +1,82 @@
+"""Calling Inductor, and asking what it will do."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import config as functorch_config
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.graph import GraphLowering
+from torch._inductor.lowering import fallbacks, lowerings
+
+from ...joint._torch.aot import PartitionerBase, cond_in_regions
+
+
+def has_lowering(target: Any) -> bool:
+    return target in lowerings and target not in fallbacks
+
+
+def prefers_channels_last(module: fx.GraphModule) -> bool:
+    return bool(GraphLowering.decide_layout_opt(module, is_inference=False))
+
+
+def keep_strides(node: fx.Node) -> None:
+    node.meta["inductor_realize_to_strides"] = True
+
+
+def config_for(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """torch.compile's `mode` and `options` as Inductor's settings. Raises RuntimeError on bad ones."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def option_names() -> list[str]:
+    return list(config.get_config_copy())
+
+
+def uses_cuda_graphs(settings: dict[str, Any]) -> bool:
+    return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
+
+
+def eager_draws() -> AbstractContextManager[None]:
+    """Makes Inductor use torch's generator, and so draw what eager does."""
+    return config.patch(fallback_random=True)
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+def compile_with(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    partitioner: PartitionerBase,
+    compile_graph: Callable[..., Any],
+    settings: dict[str, Any],
+) -> Callable[..., Any]:
+    """Compiles both passes now. `compile_graph` stands in for `compile_inner`."""
+    settings = settings | {"custom_partitioner_fn": partitioner}
+    if uses_cuda_graphs(settings):
+        settings["graph_partition"] = False  # The peak is read from one generated function.
+    with functorch_config.patch(force_non_lazy_backward_lowering=True), cond_in_regions():
+        return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=settings)
+
+
+compile_inner = compile_fx_inner
+
+
+@contextmanager
+def wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Routes a method through `wrapper(original, self, ...)` for a while. Dynamo's lock is held."""
+    original = vars(owner)[name]
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

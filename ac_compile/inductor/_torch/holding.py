@@ -1,0 +1,191 @@
+"""Holds Inductor to the order and the buffers of the graphs that it is given."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import accumulate
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import fx
+from torch._inductor import config, ir
+from torch._inductor import graph as graph_lowering
+from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.graph import GraphLowering
+from torch._inductor.lowering import _maybe_layout_constraints, constrain_to_fx_strides
+from torch._inductor.pattern_matcher import GraphPatternEntry, LoweringPatternEntry
+from torch._inductor.scheduler import Scheduler
+
+from ...joint._torch.aot import PartitionerBase
+from .calling import wrapped
+
+_BUFFER, _COPYING = "ac_compile_buffer", "ac_compile_copying"
+# A kernel may run early, inside another, if its results are this small a part of what it reads.
+NEGLIGIBLE = 1 / 16
+
+
+def mark_buffer(node: fx.Node, always: bool) -> None:
+    """The plan computes this value here, and not where it is read. `always`: even by the next kernel."""
+    node.meta[_BUFFER] = always
+
+
+def mark_copying(concatenation: fx.Node) -> None:
+    """The parts that exist by then keep memory of their own, and are copied into the result."""
+    concatenation.meta[_COPYING] = True
+
+
+def marks_of(graph: fx.Graph) -> bytes:
+    return bytes(node.meta.get(_BUFFER, -1) + 1 + 4 * (_COPYING in node.meta) for node in graph.nodes)
+
+
+class CacheKey(PartitionerBase):
+    """Stands where the partitioner did, as that is the one setting whose own key Inductor asks for."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise AssertionError("the graph has been partitioned already")
+
+    def uuid(self) -> str:
+        return self.key
+
+
+@contextmanager
+def holding_order(
+    key: str, is_library_call: Callable[[fx.Node], bool], channels_last: bool
+) -> Iterator[None]:
+    """Left alone, Inductor defers elementwise work, fuses it with distant twins, and reorders."""
+    outliving: dict[fx.Graph, set[fx.Node]] = {}
+    stages: dict[Any, list[int]] = {}
+
+    def run_node(original: Callable[..., Any], lowering: Any, node: fx.Node) -> Any:
+        if node.graph not in outliving:
+            outliving[node.graph] = _outliving_their_stage(node.graph, is_library_call)
+        for part in node.all_input_nodes if _COPYING in node.meta else ():
+            _settle_layout(lowering.env[part])
+        result = original(lowering, node)
+        if (node.meta.get(_BUFFER) or node in outliving[node.graph]) and isinstance(result, ir.TensorBox):
+            result.realize()
+        return result
+
+    def fuse_nodes(original: Callable[..., Any], scheduler: Any, nodes: list[Any]) -> Any:
+        breaks = [0] * (1 + max((node.max_order for node in nodes), default=0))
+        for node in nodes:
+            breaks[node.min_order] = int(node.is_extern() or node.is_template())
+        stages[scheduler] = list(accumulate(breaks))
+        return original(scheduler, nodes)
+
+    def can_fuse(
+        original: Callable[..., Any], scheduler: Any, a: Any, b: Any, *args: Any, **kwargs: Any
+    ) -> bool:
+        early, late = sorted((a, b), key=operator.attrgetter("min_order"))
+        stage = stages.get(scheduler)
+        is_near = stage is None or stage[early.min_order] == stage[late.min_order]
+        if not is_near and not _can_run_early(scheduler, early, late):
+            return False
+        return bool(original(scheduler, a, b, *args, **kwargs))
+
+    def apply_pattern(
+        original: Callable[..., Any], entry: Any, match: Any, graph: fx.Graph, node: fx.Node
+    ) -> None:
+        if not _delays_library_call(match.nodes, node, is_library_call):
+            original(entry, match, graph, node)
+
+    with (
+        wrapped(GraphPatternEntry, "apply", apply_pattern),
+        wrapped(LoweringPatternEntry, "apply", apply_pattern),
+        config.patch(custom_partitioner_fn=CacheKey(key), reorder_for_peak_memory=False),
+        # Inductor would decide for each pass by the convolutions in it, and copy between the layouts.
+        config.patch(layout_optimization=channels_last, force_layout_optimization=channels_last),
+        _sharing_convolution_inputs() if channels_last else nullcontext(),
+        wrapped(GraphLowering, "run_node", run_node),
+        wrapped(Scheduler, "fuse_nodes", fuse_nodes),
+        wrapped(Scheduler, "can_fuse", can_fuse),
+        # C++ loops that share one call hold all their buffers until the last of them ends.
+        wrapped(CppScheduling, "ready_to_flush", lambda _, scheduling: True),
+    ):
+        yield
+
+
+@contextmanager
+def _sharing_convolution_inputs() -> Iterator[None]:
+    """Inductor lays a value that a convolution's backward shares out as traced, then copies it for each."""
+    backward = torch.ops.aten.convolution_backward.default
+    needing_layouts = graph_lowering.needs_realized_inputs - {backward}
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(graph_lowering, "needs_realized_inputs", needing_layouts))
+        if _maybe_layout_constraints.get(backward) is constrain_to_fx_strides:  # Before torch 2.13.
+            stack.callback(_maybe_layout_constraints.update, {backward: constrain_to_fx_strides})
+            _maybe_layout_constraints[backward] = _channels_last
+        yield
+
+
+def _channels_last(node: fx.Node, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    if node.args[0].meta["val"].dim() != 4:
+        return constrain_to_fx_strides(node, *args, **kwargs)
+    return (*map(ir.ExternKernel.require_channels_last, args[:3]), *args[3:]), kwargs
+
+
+def _settle_layout(value: Any) -> None:
+    """Inductor moves a buffer into a concatenation's memory only while its layout is still open."""
+    while isinstance(value, ir.MutableBox):
+        value = value.data
+    if isinstance(value, ir.Buffer):
+        value.decide_layout()
+
+
+def _delays_library_call(
+    matched: list[fx.Node], last: fx.Node, is_library_call: Callable[[fx.Node], bool]
+) -> bool:
+    """A rewrite lands on its last node: `mm` and a far `add`, as one `addmm`, would hold mm's inputs."""
+    waiting = {node for node in matched if is_library_call(node)} - {last}
+    while waiting and (last := last.prev).op != "root":
+        if last not in waiting and is_library_call(last):
+            return True
+        waiting.discard(last)
+    return False
+
+
+def _outliving_their_stage(graph: fx.Graph, is_library_call: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """The planned buffers that are still read after the next library call."""
+    nodes = list(graph.nodes)
+    stage = dict(zip(nodes, accumulate(map(is_library_call, nodes), initial=0), strict=False))
+    last_read: dict[fx.Node, int] = {}
+    for node in reversed(nodes):
+        reads = (stage[user] if _BUFFER in user.meta else last_read[user] for user in node.users)
+        last_read[node] = max(stage[node], max(reads, default=0))
+    return {node for node in nodes if _BUFFER in node.meta and last_read[node] > stage[node]}
+
+
+def _can_run_early(scheduler: Any, early: Any, late: Any) -> bool:
+    """Whether `late` can join `early` without dragging others along or holding more memory."""
+    for dependency in late.unmet_dependencies:
+        maker = scheduler.name_to_fused_node[scheduler.name_to_buf[dependency.name].defining_op_name()]
+        if maker.min_order > early.min_order and maker is not late:
+            return False
+    both = early.get_operation_names() | late.get_operation_names()
+
+    def is_inside(buffer: Any, names: Any) -> bool:
+        return all(use.node.get_name() in names for use in buffer.users)
+
+    names = {dependency.name for dependency in late.read_writes.reads}
+    read = [scheduler.name_to_buf[name] for name in names if name in scheduler.name_to_buf]
+    vanishing = [
+        b for b in read if b.defining_op_name() in early.get_operation_names() and is_inside(b, both)
+    ]
+    results = [b for b in late.get_outputs() if not is_inside(b, late.get_operation_names())]
+    allowance = NEGLIGIBLE * max((_size_hint(buffer.node) for buffer in read), default=0)
+    return sum(_size_hint(b.node) for b in results) <= sum(_size_hint(b.node) for b in vanishing) + allowance
+
+
+def _size_hint(buffer: Any) -> int:
+    if not isinstance(buffer.get_output_spec(), ir.Layout):
+        return 0
+    if isinstance(buffer.get_output_spec(), ir.NonOwningLayout):  # Writing a part allocates the whole.
+        buffer = buffer.get_output_spec().view.unwrap_view()
+    sizevars = ir.V.graph.sizevars
+    return int(sizevars.optimization_hint(buffer.get_numel(), fallback=2**20)) * buffer.get_dtype().itemsize

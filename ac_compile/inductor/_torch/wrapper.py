@@ -1,0 +1,168 @@
+"""The allocations in the code that Inductor generates, as a list of plain events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+from torch._inductor import ir
+from torch._inductor.codegen import wrapper as lines
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
+
+from .calling import wrapped
+
+_FREES = (lines.FreeLine, lines.FreeIfNotReusedLine)
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A tensor's layout. Sizes are sympy expressions."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+    elements: Any = 0
+    """What is allocated for it, with padding."""
+
+
+class Ledger(Protocol):
+    """Follows one generated function. Names are its variables; `step` ends each of its lines."""
+
+    def allocate(self, name: str, extent: Extent) -> None: ...
+    def alias(self, name: str, others: list[str]) -> None: ...
+    def release(self, name: str) -> None: ...
+    def call(self, node: fx.Node | None, inputs: list[Extent]) -> None: ...
+    def step(self) -> None: ...
+    def finish(self, outputs: list[str | None]) -> str:
+        """Returns a comment for the generated file, which the cache then keeps with it."""
+
+    def may_hold(self, extent: Extent, start: int, stop: int) -> bool:
+        """Whether to keep a freed buffer for reuse over these lines. If so, it is counted."""
+
+
+@contextmanager
+def reading(new_ledger: Callable[[bool], Ledger]) -> Iterator[None]:
+    """Feeds each generated function to a ledger. `new_ledger` is told if it is a subgraph's."""
+    calls: dict[Any, dict[int, list[Any]]] = {}
+
+    def note_call(original: Callable[..., Any], scheduler: Any, node: Any) -> None:
+        code = V.graph.wrapper_code
+        start = len(code.lines)
+        original(scheduler, node)
+        # The call sits after its allocations and before its inputs are freed.
+        end = next(
+            (i for i in range(start, len(code.lines)) if isinstance(code.lines[i], _FREES)), len(code.lines)
+        )
+        calls.setdefault(code, {}).setdefault(max(end - 1, 0), []).append(node.node)
+
+    def plan_reuse(original: Callable[..., Any], code: Any) -> None:
+        ledger = new_ledger(isinstance(code, lines.SubgraphPythonWrapperCodegen))
+        position = {id(line): index for index, line in enumerate(code.lines)}
+        _replay(code, calls.get(code, {}), ledger)
+        code.header.writeline(ledger.finish([_name(output) for output in code.get_graph_outputs()]))
+
+        def should_reuse(_: Any, allocation: Any, free: Any, size: int) -> bool:
+            return ledger.may_hold(_extent(allocation.node), position[id(free)], position[id(allocation)])
+
+        with wrapped(lines.AllocateLine, "should_reuse_buffer", should_reuse):
+            original(code)
+        _protect_saved_tensors(code)
+
+    with (
+        wrapped(Scheduler, "codegen_extern_call", note_call),
+        wrapped(lines.PythonWrapperCodegen, "memory_plan_reuse", plan_reuse),
+    ):
+        yield
+
+
+def _replay(code: Any, calls: dict[int, list[Any]], ledger: Ledger) -> None:
+    allocated: set[str] = set()
+    for index, line in enumerate(code.lines):
+        name = line.node.get_name() if isinstance(line, (lines.MemoryPlanningLine, *_FREES)) else ""
+        if name in V.graph.removed_buffers:
+            pass
+        elif isinstance(line, lines.AllocateLine):
+            allocated.add(name)
+            ledger.allocate(name, _extent(line.node))
+        elif isinstance(line, (lines.ReuseLine, lines.ReinterpretLine)):
+            allocated.add(line.reused_as.get_name())
+            ledger.alias(line.reused_as.get_name(), [name])
+            if isinstance(line, lines.ReuseLine):
+                ledger.release(name)
+        elif isinstance(line, _FREES):
+            ledger.release(name)
+        for kernel in calls.get(index, ()):
+            _replay_call(kernel, allocated, ledger)
+        ledger.step()
+
+
+def _replay_call(kernel: Any, allocated: set[str], ledger: Ledger) -> None:
+    name = kernel.get_name()
+    if isinstance(kernel, ir.MultiOutput):
+        # The element was allocated with its tuple, which holds it until the tuple is deleted.
+        return
+    elements = [
+        out
+        for out in ir.pytree.tree_leaves(getattr(kernel, "outputs", None))
+        if isinstance(out, ir.MultiOutput)
+    ]
+    aliased = list(kernel.get_inputs_that_alias_output())
+    for buffer in elements or [kernel]:
+        if aliased:
+            ledger.alias(buffer.get_name(), aliased)
+        elif buffer.get_name() not in allocated and type(buffer.get_output_spec()) in (
+            ir.FixedLayout,
+            ir.FlexibleLayout,
+        ):
+            ledger.allocate(buffer.get_name(), _extent(buffer))
+    if elements:
+        ledger.alias(name, [element.get_name() for element in elements])
+        for element in elements:
+            if element.get_operation_name() in V.graph.removed_operations:
+                ledger.release(element.get_name())
+    tensors = [
+        x for x in ir.pytree.tree_leaves(kernel.inputs) if isinstance(x, ir.IRNode) and x.has_tensor_output()
+    ]
+    ledger.call(
+        getattr(kernel, "fx_node", None), [_extent(x, sized=False) for x in tensors if x.maybe_get_stride()]
+    )
+
+
+def _extent(buffer: Any, sized: bool = True) -> Extent:
+    elements = V.graph.get_allocation_storage_size(buffer) if sized else 0
+    return Extent(
+        tuple(buffer.get_size()),
+        tuple(buffer.get_stride()),
+        buffer.get_dtype(),
+        buffer.get_device(),
+        elements,
+    )
+
+
+def _name(output: Any) -> str | None:
+    is_tensor = isinstance(output, ir.IRNode) and not isinstance(
+        output, (ir.NoneAsConstantBuffer, ir.ShapeAsConstantBuffer)
+    )
+    return output.maybe_get_name() if is_tensor else None
+
+
+def _protect_saved_tensors(code: Any) -> None:
+    """Inductor overwrites saved tensors, which torch allows only by forbidding retain_graph.
+
+    The backward is compiled before we can know about that, so it decides as it runs.
+    """
+    guarded = []
+    for line in code.lines:
+        if isinstance(line, lines.ReuseLine) and (name := line.node.get_name()) in V.graph.graph_inputs:
+            guarded.append(
+                f"if torch._C._autograd._get_current_graph_task_keep_graph(): "
+                f"{name} = torch._prims_common.clone_preserve_strides({name})"
+            )
+        guarded.append(line)
+    code.lines[:] = guarded

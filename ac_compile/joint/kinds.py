@@ -1,0 +1,81 @@
+"""What running a node twice, or not at all, would do."""
+
+from __future__ import annotations
+
+import enum
+import operator
+
+import torch
+from torch import fx
+
+from ._torch import aot, ops, symbols
+
+# These only run their subgraphs, so they are as safe as what is in them.
+TRANSPARENT = frozenset({"cond", "flex_attention", "flex_attention_backward", "invoke_subgraph", "out_dtype"})
+# Custom ops that mutate, and Triton kernels, wrapped so that they work on copies.
+WRAPPED_CUSTOM = frozenset(
+    {"auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional"}
+)
+
+
+class Nature(enum.IntEnum):
+    """In rising order of care."""
+
+    PURE = 0
+    DRAW = 1
+    """Uses the default generator. It can be repeated from that generator's saved state."""
+    UNKNOWN = 2
+    """A custom op. It may do anything, so it is repeated only if a tag asks, and then as a draw."""
+    EFFECT = 3
+    """Runs exactly once."""
+
+
+def nature_of(node: fx.Node) -> Nature:
+    target = node.target
+    if node.op != "call_function" or target is operator.getitem:
+        return Nature.PURE
+    if ops.is_mutating(target) or aot.has_side_effect(node) or ops.is_collective(target):
+        return Nature.EFFECT
+    if ops.is_higher_order(target):
+        return _nature_of_subgraphs(node)
+    if not ops.is_operator(target):
+        is_arithmetic = isinstance(node.meta.get("val"), (*symbols.SYMBOLIC, int, float))
+        return Nature.PURE if is_arithmetic else Nature.EFFECT
+    arguments = ops.named_arguments(node)
+    if arguments.get("generator") is not None:
+        return Nature.EFFECT  # Only the default generator's state is saved.
+    if not ops.is_builtin(target):
+        return Nature.UNKNOWN
+    name = ops.name_of(target)
+    if not target._schema.returns or "assert" in name:
+        return Nature.EFFECT
+    if torch.Tag.nondeterministic_seeded not in target.tags and "generator" not in arguments:
+        return Nature.PURE
+    if arguments.get("dropout_p") == 0 or ("attention" in name and "backward" in name):
+        return Nature.PURE  # Attention is tagged random whether it draws or not.
+    # Inductor's seeds are a few bytes: saving them makes all its draws pure. RNNs keep hidden state.
+    return Nature.EFFECT if name.startswith("inductor_") or "rnn" in name else Nature.DRAW
+
+
+def _nature_of_subgraphs(node: fx.Node) -> Nature:
+    name = ops.name_of(node.target)
+    if name in WRAPPED_CUSTOM:
+        return Nature.UNKNOWN
+    inner = (inner for module in ops.subgraphs(node) for inner in module.graph.nodes)
+    is_pure = name in TRANSPARENT and all(nature_of(each) is Nature.PURE for each in inner)
+    return Nature.PURE if is_pure else Nature.EFFECT
+
+
+def draw_device(node: fx.Node) -> torch.device | None:
+    """The device whose generator a replay would restore, or None if that might be the wrong one."""
+    tensors = [arg.meta.get("val") for arg in node.args if isinstance(arg, fx.Node)]
+    devices = [node.kwargs.get("device"), *(t.device for t in tensors if isinstance(t, torch.Tensor))]
+    named = next(filter(None, devices), None)
+    results = {tensor.device for tensor in ops.tensors_of(node)}
+    if not ops.is_operator(node.target) or named is None:
+        return None
+    device = next((device for device in results if device.type == torch.device(named).type), None)
+    if device is None or device.type == "cpu":
+        return device if len(results) == 1 else None
+    # torch saves and restores the current device's generator, whichever device the op runs on.
+    return device if device.type == "cuda" and device.index == torch.cuda.current_device() else None

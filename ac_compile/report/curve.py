@@ -1,0 +1,55 @@
+"""Step time against budget, sketched between the plans that had a full search."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+
+from ..graph.frontier import Choice, Chooser
+from ..planner import Planner, Schedule
+
+BUDGETS = 5
+BRIEF_STEPS = 80_000
+DISTINCT = 1.02  # A slower plan is worth showing if it is this much lower.
+
+
+def sketch(chooser: Chooser, chosen: Choice) -> list[Schedule]:
+    """From the fastest down to the floor, none both slower and higher than another."""
+    fastest, floor = chooser.planner.fastest, chooser.lowest.schedule
+    high, low = fastest.peak, max(floor.peak, 1)
+    budgets = [int(high * (low / high) ** (step / (BUDGETS + 1))) for step in range(1, BUDGETS + 1)]
+    choices = [chosen, chooser.lowest]
+    if chooser.lowest.tiled and not chosen.tiled:
+        # Milder tiling than the floor's is faster in between, and only the chooser can find it.
+        choices.insert(1, chooser.within(budgets.pop(BUDGETS // 2)))
+    planners = [chooser.planner, *(choice.planner for choice in choices if choice.tiled)]
+    found = [fastest, *(choice.schedule for choice in choices), *_attempts(planners, budgets)]
+    kept = [floor]
+    for schedule in sorted(found, key=lambda schedule: (schedule.peak, schedule.seconds)):
+        if schedule.peak > kept[-1].peak and schedule.seconds < kept[-1].seconds:
+            is_spare = kept[-1] not in (floor, chosen.schedule)
+            if is_spare and schedule.peak < DISTINCT * kept[-1].peak:
+                kept.pop()
+            kept.append(schedule)
+    return kept[::-1]
+
+
+def _attempts(planners: Sequence[Planner], budgets: Sequence[int]) -> Iterator[Schedule]:
+    """Going down the budgets, the mildest versions drop out as they fail or are beaten."""
+    waiting = [_brief(planner) for planner in dict.fromkeys(planners)]
+    for budget in budgets:
+        best: tuple[int, Schedule] | None = None
+        for place, planner in enumerate(waiting):
+            if planner.bound > budget or (best and planner.fastest.seconds >= best[1].seconds):
+                continue
+            yield (found := planner.attempt(budget))
+            if found.peak <= budget and (best is None or found.seconds < best[1].seconds):
+                best = place, found
+        del waiting[: best[0] if best else -1]
+
+
+def _brief(planner: Planner) -> Planner:
+    """The copy keeps the schedules that have been found already."""
+    brief = copy.copy(planner)
+    brief.steps = min(planner.steps, BRIEF_STEPS)
+    return brief

@@ -1,0 +1,207 @@
+"""Everything that a report says about one step, as plain data."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..budget import Budget
+from ..cost.hardware import Hardware
+from ..graph.describe import describe
+from ..graph.frontier import Choice, Chooser
+from ..graph.holding import as_annotated
+from ..graph.ranges import Shapes
+from ..joint import clean
+from ..lift import Tags, lift
+from ..plan import Plan
+from .batches import largest_batch
+from .capture import Captured, Example, Progress, capture
+from .curve import sketch
+from .tensors import Row, rows_of
+
+PROFILE_POINTS = 600
+
+
+@dataclass(frozen=True)
+class Question:
+    budget: Budget
+    hardware: Hardware
+    state_bytes: Callable[[torch.Tensor], int] | None = None
+    """The optimizer's bytes for a parameter. With it, the budget is at most what the device has left."""
+    batch: int | None = None
+    """The step's batch size, if the largest one is wanted."""
+
+    @property
+    def fills_device(self) -> bool:
+        return self.state_bytes is not None and self.hardware.memory is not None
+
+
+@dataclass(frozen=True)
+class Held:
+    """Bytes that are there before the step begins, and so outside its budget."""
+
+    weights: int
+    optimizer: int
+    inputs: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.optimizer + self.inputs
+
+
+class Point(NamedTuple):
+    """A plan on the curve: `peak` is the budget that it needs."""
+
+    peak: int
+    slowdown: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Memory over the step. Time is counted in fastest steps."""
+
+    times: tuple[float, ...]
+    heights: tuple[int, ...]
+    forward_ends: float
+
+    @property
+    def peak(self) -> int:
+        return max(self.heights)
+
+
+@dataclass(frozen=True)
+class Study:
+    hardware: Hardware
+    held: Held
+    asked: int | None
+    """The budget as given, in bytes. The plan's may be lower, for lack of room."""
+    room: int | None
+    """What the device has left for the step."""
+    plan: Plan
+    rows: tuple[Row, ...]
+    curve: tuple[Point, ...]
+    """From the fastest plan down to the floor."""
+    before: Profile
+    after: Profile
+    largest_batch: int | None
+
+    @property
+    def fits(self) -> bool:
+        return all(limit is None or self.plan.peak <= limit for limit in (self.plan.budget, self.room))
+
+    @property
+    def floor(self) -> int:
+        return self.curve[-1].peak
+
+    @property
+    def total(self) -> int:
+        return self.held.total + self.plan.peak
+
+    @property
+    def gradients(self) -> int:
+        return sum(row.nbytes for row in self.rows if row.fate == "gradient")
+
+    @property
+    def activations(self) -> int:
+        """All of the peak but the gradients that exist by then."""
+        return self.plan.peak - sum(row.peak_bytes for row in self.rows if row.fate == "gradient")
+
+
+def study(step: Example, question: Question, progress: Progress = lambda _: None) -> Study:
+    def plan(captured: Captured) -> Study:
+        return _Planning(captured, question).run(progress)
+
+    return capture(step, question.hardware, bool(question.budget) or question.fills_device, plan, progress)
+
+
+class _Planning:
+    def __init__(self, captured: Captured, question: Question) -> None:
+        self.captured, self.question, self.hardware = captured, question, question.hardware
+        clean(captured.joint.graph, captured.num_fwd_outputs)
+        self.shapes = Shapes.of_call(captured.joint.graph)
+        self.graph = captured.joint, captured.num_fwd_outputs, self.shapes.sizes(), self.hardware.target
+        self.chooser = Chooser(*self.graph, tiling=True)
+        self.unplanned = Choice.as_written(lift(*self.graph, Tags.IGNORED))
+        trained = (weight for weight in captured.weights if weight.requires_grad)
+        state = sum(map(question.state_bytes, trained)) if question.state_bytes else 0
+        self.held = Held(self._bytes(captured.weights), state, self._bytes(captured.inputs))
+        memory = self.hardware.memory
+        self.room = None if memory is None else memory - self.hardware.reserve - self.held.total
+
+    def run(self, progress: Progress) -> Study:
+        progress("planning")
+        start = time.perf_counter()
+        asked = self._asked()
+        budget = self._within_room(asked)
+        choice = as_annotated(self._choose(budget))
+        fastest = self.chooser.planner.fastest.seconds or 1.0
+        plan = describe(choice, budget, self._notes(), fastest)
+        plan = replace(plan, solve_seconds=time.perf_counter() - start)
+        progress("looking for the floor, and drawing the curve")
+        curve = tuple(Point(found.peak, found.seconds / fastest) for found in sketch(self.chooser, choice))
+        return Study(
+            self.hardware,
+            self.held,
+            asked,
+            self.room,
+            plan,
+            rows_of(choice, has_budget=budget is not None),
+            curve,
+            before=_profile(self.unplanned, fastest),
+            after=_profile(choice, fastest),
+            largest_batch=self._largest_batch(progress),
+        )
+
+    def _asked(self) -> int | None:
+        budget = self.question.budget
+        if budget.lowest:
+            return self.chooser.lowest.schedule.peak
+        return int(self.unplanned.schedule.peak * budget.share) if budget.share else budget.nbytes
+
+    def _within_room(self, asked: int | None) -> int | None:
+        if self.room is None or not self.question.fills_device:
+            return asked
+        return max(self.room if asked is None else min(asked, self.room), 0)
+
+    def _choose(self, budget: int | None) -> Choice:
+        if budget is None:
+            return Choice.as_written(lift(*self.graph, Tags.BINDING))
+        return self.chooser.lowest if self.question.budget.lowest else self.chooser.within(budget)
+
+    def _largest_batch(self, progress: Progress) -> int | None:
+        batch, budget = self.question.batch, self.question.budget.nbytes
+        if batch is None or (budget is None and self.room is None):
+            return None
+        progress("looking for the largest batch")
+        if self.room is None or (budget is not None and budget < self.room):
+            limit, inputs = budget or 0, 0
+        else:
+            limit, inputs = self.room + self.held.inputs, self.held.inputs
+        return largest_batch(self.chooser.lowest, self.captured.is_weight, batch, limit, inputs / batch)
+
+    def _bytes(self, tensors: Iterable[torch.Tensor]) -> int:
+        here = (tensor for tensor in tensors if tensor.device.type == self.hardware.traced_on.type)
+        return sum(tensor.numel() * tensor.element_size() for tensor in here)
+
+    def _notes(self) -> list[str]:
+        return [*self.captured.notes, *self.shapes.notes(guarded=False)]
+
+
+def _profile(choice: Choice, fastest: float) -> Profile:
+    """At most PROFILE_POINTS steps. Each shows the highest point in its stretch, so the peak is kept."""
+    problem, schedule = choice.lifted.problem, choice.schedule
+    heights = choice.planner.kernel.simulate(schedule.order).heights
+    ends = np.cumsum([problem.ops[op].seconds for op in schedule.order]) + np.finfo(float).tiny
+    ends *= schedule.seconds / fastest / ends[-1]  # Fusion takes some off the sum.
+    stretches = np.ceil(ends / (ends[-1] or 1) * PROFILE_POINTS)
+    firsts = np.unique(stretches, return_index=True)[1]
+    return Profile(
+        times=tuple(np.maximum.reduceat(ends, firsts).round(5).tolist()),
+        heights=tuple(np.maximum.reduceat(heights, firsts).tolist()),
+        forward_ends=round(float(ends[schedule.order.index(problem.boundary)]), 5),
+    )

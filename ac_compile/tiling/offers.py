@@ -1,0 +1,109 @@
+"""The short list of rewritten graphs that are worth pricing."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ..joint import nodes
+from ..joint._torch import aot
+from ..joint._torch import fakes as glue
+from . import masks, prepare, survey
+from .recipe import Original, Recipe, Rewritten, apply, start_draft, tile_counts
+from .sizes import Scale, SizeOf
+from .values import input_values
+
+LEAST_BYTES = 2**20
+"""A graph whose tensors are all smaller has no candidates."""
+
+
+_RECIPES = (
+    Recipe(step_tiles=1, most_tiles=8, growth=0.1, spare_nodes=250, packs=False),
+    Recipe(step_tiles=1, most_tiles=32, growth=0.25, spare_nodes=600, packs=False),
+    Recipe(step_tiles=2, most_tiles=32, growth=1.1, spare_nodes=900, packs=True),
+    Recipe(step_tiles=1, most_tiles=64, growth=1.25, spare_nodes=1200, packs=True),
+    Recipe(step_tiles=4, most_tiles=64, growth=1.25, spare_nodes=1200, packs=True),
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to rewrite a joint graph. The work is done on first use, and once."""
+
+    recipe: Recipe
+    original: Original
+
+    @functools.cached_property
+    def _rewritten(self) -> Rewritten:
+        return apply(self.recipe, self.original, LEAST_BYTES)
+
+    def build(self) -> fx.GraphModule:
+        """A new joint graph with the same inputs and outputs. See `separate_values` before compiling it."""
+        return self._rewritten.module
+
+    @property
+    def step_tiles(self) -> int:
+        """In how many tiles the whole step runs. At 1, only blocks are tiled."""
+        return self.recipe.step_tiles
+
+    @property
+    def regions(self) -> tuple[str, ...]:
+        return self._rewritten.regions
+
+    @property
+    def conditions(self) -> tuple[torch.SymBool, ...]:
+        """What dynamic sizes must satisfy. Building adds no guard; whoever runs the graph must add these."""
+        return self._rewritten.conditions
+
+
+def candidates(
+    joint: fx.GraphModule,
+    num_fwd_outputs: int,
+    size_of: SizeOf,
+    least_of: SizeOf = glue.traced_value,
+    fused: bool = False,
+) -> list[Candidate]:
+    """From the mildest to the most aggressive. No condition asks more of a size than `least_of` gives."""
+    scale = Scale(size_of, least_of)
+    least_mask = LEAST_BYTES // masks.LEAST_SHARE
+    if not any(scale.computed_bytes(node) >= LEAST_BYTES for node in joint.graph.nodes):
+        return []
+    if not prepare.can_rewrite(joint.graph):
+        return []
+    original = Original(joint, num_fwd_outputs, scale, fused)
+    with glue.faking(input_values(joint.graph)):
+        draft = start_draft(original, draws_apart=True)
+        blocks = survey.find_blocks(draft.graph, draft.scale, LEAST_BYTES)
+        step = survey.find_step(draft.graph, draft.scale, LEAST_BYTES)
+        has_masks = bool(masks.saved_masks(draft.graph, draft.scale, least_mask))
+    distinct: dict[tuple[int, ...], Recipe] = {}
+    for recipe in _RECIPES:
+        if recipe.step_tiles == 1:
+            counts = tile_counts(blocks, recipe.most_tiles, recipe.new_nodes(joint), LEAST_BYTES)
+            packs = recipe.packs and has_masks
+            if packs or max(counts, default=1) > 1:
+                distinct.setdefault((1, packs, *counts), recipe)
+        elif step and _can_afford(recipe, step, joint):
+            distinct[(recipe.step_tiles,)] = recipe
+    return [Candidate(recipe, original) for recipe in distinct.values()]
+
+
+def _can_afford(recipe: Recipe, step: survey.Site, joint: fx.GraphModule) -> bool:
+    added = (recipe.step_tiles - 1) * len(step.region.values())
+    return recipe.step_tiles <= step.most_tiles and added <= recipe.new_nodes(joint)
+
+
+def notes(joint: fx.GraphModule, num_fwd_outputs: int, size_of: SizeOf) -> tuple[str, ...]:
+    """What the user could change to let tiling go lower: returned tensors as large as any in the graph."""
+    scale = Scale(size_of)
+    large = max(LEAST_BYTES, max(map(scale.computed_bytes, joint.graph.nodes)) // 2)
+    outputs = aot.outputs_of(joint.graph)[:num_fwd_outputs]
+    return tuple(
+        f"output {place}, {[*map(size_of, nodes.value_of(node).shape)]}, is returned, so it must exist whole"
+        " and cannot be tiled"
+        for place, node in enumerate(outputs)
+        if nodes.is_tensor(node) and node.op != "placeholder" and scale.bytes(node) >= large
+    )

@@ -1,0 +1,148 @@
+"""Applies one choice of tiling and packing to a copy of a joint graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from ..joint import nodes
+from ..joint._torch import fakes as glue
+from . import masks, prepare, survey
+from .builder import Builder
+from .early import find_early_gradients, move_early
+from .region import Region
+from .sizes import Scale
+from .tiles import Tiles
+from .unroll import unroll
+from .values import SharedValues, input_values
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How far to go. Tiles are unrolled, so nodes are what it spends: planning and compile time."""
+
+    step_tiles: int
+    """Tiles of the region that spans the step. Blocks are then tiled within each."""
+    most_tiles: int
+    """Into how many parts the largest tensor is cut, both levels together."""
+    growth: float
+    """New nodes, over those of the original."""
+    spare_nodes: int
+    """More new nodes, so that a small graph can still have many tiles."""
+    packs: bool
+
+    def new_nodes(self, joint: fx.GraphModule) -> float:
+        return self.growth * len(joint.graph.nodes) + self.spare_nodes
+
+
+def tile_counts(sites: list[survey.Site], most_tiles: int, new_nodes: float, least_bytes: int) -> list[int]:
+    """Halve the largest tensors together, for as long as the new nodes allow."""
+    sizes = [len(site.region.values()) for site in sites]
+    largest = max((site.largest_bytes for site in sites), default=0)
+    counts, parts = [1] * len(sites), 2
+    while parts <= most_tiles and largest / parts >= least_bytes / 4:
+        finer = [_tiles_for(site, largest / parts) for site in sites]
+        if sum((count - 1) * size for count, size in zip(finer, sizes, strict=True)) > new_nodes:
+            break
+        counts, parts = finer, 2 * parts
+    return counts
+
+
+def _tiles_for(site: survey.Site, tile_bytes: float) -> int:
+    """A power of two, which divides the usual sizes and so gives tiles of one shape."""
+    parts = round(site.largest_bytes / max(tile_bytes, site.edge_bytes / 2))
+    return min(1 << max(0, parts - 1).bit_length(), site.most_tiles)
+
+
+@dataclass
+class Rewritten:
+    module: fx.GraphModule
+    regions: tuple[str, ...]
+    conditions: tuple[torch.SymBool, ...]
+
+
+@dataclass
+class Draft:
+    """A working copy. Make and change it inside `faking`."""
+
+    builder: Builder
+    scale: Scale
+    regions: Counter[str] = field(default_factory=Counter)
+    conditions: list[torch.SymBool] = field(default_factory=list)
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.builder.graph
+
+    def pack(self, least_bytes: int, *, for_forward: bool, fused: bool) -> None:
+        for mask in masks.saved_masks(self.graph, self.scale, least_bytes):
+            masks.pack(self.builder, mask, for_forward=for_forward, fused=fused)
+            self.regions[f"mask {self._shape(mask)} at one bit an element"] += 1
+
+    def tile(self, site: survey.Site, count: int, name: str) -> None:
+        # Tiling another block may have taken some of its ops.
+        region = Region({op: split for op, split in site.region.splits.items() if not glue.is_erased(op)})
+        if not region.splits:
+            return
+        if early := find_early_gradients(self.graph, region, self.scale):
+            region = move_early(self.builder, region, early)
+        unroll(self.builder, region, Tiles(count, site.rows), self.scale)
+        if not isinstance(site.rows, int):
+            self.conditions.append(nodes.value_of(self.builder.size(site.rows)) >= 2 * count)
+        timing = ", with its gradients in the forward" if early else ""
+        self.regions[f"{name} {self._shape(site.seed)} in {count} tiles along dim {site.dim}{timing}"] += 1
+
+    def tile_blocks(self, most_tiles: int, new_nodes: float, least_bytes: int) -> None:
+        largest = max(map(self.scale.computed_bytes, self.graph.nodes))
+        blocks = survey.find_blocks(self.graph, self.scale, max(least_bytes, largest // most_tiles))
+        for site, count in zip(blocks, tile_counts(blocks, most_tiles, new_nodes, least_bytes), strict=True):
+            if count > 1:
+                self.tile(site, count, "the block around")
+
+    def _shape(self, node: fx.Node) -> list[int]:
+        return [*map(self.scale.size_of, nodes.value_of(node).shape)]
+
+
+@dataclass(frozen=True)
+class Original:
+    """What every rewrite of one joint graph starts from."""
+
+    joint: fx.GraphModule
+    num_fwd_outputs: int
+    scale: Scale
+    fused: bool
+    """Inductor will compile the result."""
+    values: SharedValues = field(default_factory=SharedValues)
+
+
+def start_draft(original: Original, *, draws_apart: bool) -> Draft:
+    builder = Builder(prepare.copy_in_passes(original.joint.graph, original.num_fwd_outputs), original.values)
+    prepare.respell(builder)
+    if draws_apart:
+        masks.draw_masks_apart(builder)
+    return Draft(builder, original.scale)
+
+
+def apply(recipe: Recipe, original: Original, least_bytes: int) -> Rewritten:
+    joint = original.joint
+    with glue.faking(input_values(joint.graph)):
+        draft = start_draft(original, draws_apart=recipe.packs)
+        most_nodes = len(draft.graph.nodes) + recipe.new_nodes(joint)
+        if recipe.packs:
+            draft.pack(
+                least_bytes // masks.LEAST_SHARE, for_forward=recipe.step_tiles > 1, fused=original.fused
+            )
+        if recipe.step_tiles > 1 and (step := survey.find_step(draft.graph, draft.scale, least_bytes)):
+            draft.tile(step, min(recipe.step_tiles, step.most_tiles), "the step around")
+        if (new_nodes := most_nodes - len(draft.graph.nodes)) > 0:
+            draft.tile_blocks(recipe.most_tiles // recipe.step_tiles, new_nodes, least_bytes)
+        prepare.remove_unused(draft.graph)
+    draft.graph.lint()
+    module = glue.module_like(joint, draft.graph)
+    regions = tuple(
+        text if times == 1 else f"{text} ({times} times)" for text, times in draft.regions.items()
+    )
+    return Rewritten(module, regions, tuple(draft.conditions))

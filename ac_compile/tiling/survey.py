@@ -1,0 +1,180 @@
+"""Finds the regions worth tiling, and the dimension along which each is best tiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ..joint import nodes
+from ..joint._torch import fakes as glue
+from ..joint.nodes import value_of
+from .loops import pass_windows
+from .region import Region, grown_from
+from .rules import Whole
+from .sizes import Scale, Size, is_computable, plain
+from .splits import Axis, can_tile, is_reshape
+
+_WIDE = 0.45
+"""A block spreads through tensors with this share of its largest's elements: just under a gate's half."""
+_MOST_JOINED = 1 / 8
+"""Of its bytes, how many a region that spans the step may have to put together again."""
+_LEAST_COVERED = 3 / 4
+"""Of the graph's bytes, how many a region must compute to count as the whole step."""
+_ENOUGH_TILES = 16
+"""When dimensions are compared, rows beyond this many are no advantage."""
+_TRIES_FOR_STEP = 6
+_NEAR = 32
+"""How many nodes after a seed are searched for its other shapes."""
+
+
+@dataclass
+class Site:
+    """A region, with what decides its number of tiles."""
+
+    region: Region
+    seed: fx.Node
+    """Its largest tensor, in the shape that has the rows as a dimension."""
+    dim: int
+    rows: Size
+    most_tiles: int
+    largest_bytes: int
+    hidden_bytes: int
+    """Of all the results that never exist whole."""
+    edge_bytes: int
+    """Of the largest result that does. Tiles far smaller than this save little more."""
+
+
+def find_blocks(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[Site]:
+    """Regions around the largest tensors, which end where the tensors get small."""
+    order = list(graph.nodes)
+    position = {node: place for place, node in enumerate(order)}
+    sites: list[Site] = []
+    taken: set[fx.Node] = set()
+    tried: set[fx.Node] = set()
+    stays_whole = 0  # The size of what passes between the blocks. Tiling such tensors gains nothing.
+    for seed in _seeds(graph, scale, least_bytes):
+        if nodes.producer(seed) in tried or scale.bytes(seed) <= stays_whole:
+            continue
+        is_wide = _at_least(scale, _WIDE * scale.elements(seed))
+        options = []
+        for value, axis in _axes(_reshapes_near(seed, scale)):
+            region = grown_from(value, axis, down=is_wide, up=is_wide, taken=taken)
+            tried.update(op for op in region.splits if any(is_wide(v) for _, v in nodes.results(op)))
+            region.drop_whole(is_wide)
+            region.drop_idle_views(position)
+            options.append(_site(region, value, axis, scale))
+        best = _best([site for site in options if site.largest_bytes >= least_bytes], scale)
+        if best:
+            for window in pass_windows(order, position, best.region):
+                best.region = best.region.bridged([node for node in window if node not in taken])
+            sites.append(best)
+            stays_whole = max(stays_whole, _joined_bytes(best.region, scale, max))
+            taken.update(best.region.splits)
+            tried.update(best.region.splits)
+    return sites
+
+
+def find_step(graph: fx.Graph, scale: Scale, least_bytes: int) -> Site | None:
+    """A region that takes in nearly all of both passes, as the batch allows when no op mixes samples."""
+    position = {node: place for place, node in enumerate(graph.nodes)}
+    total = sum(scale.computed_bytes(node) for node in graph.nodes if _may_be_tiled(node))
+    # Not back into the labels and positions: they are small, and slicing them costs one node.
+    is_worth_it = _at_least(scale, least_bytes / 64)
+    for value, axis in _leading_axes(_seeds(graph, scale, least_bytes), scale):
+        region = grown_from(value, axis, down=lambda _: True, up=is_worth_it, taken=())
+        region.drop_idle_views(position)
+        covered = sum(map(scale.computed_bytes, region.values()))
+        joined = _joined_bytes(region, scale, sum)
+        if covered >= _LEAST_COVERED * total and joined <= _MOST_JOINED * covered:
+            site = _site(region, value, axis, scale)
+            if site.most_tiles > 1:
+                return site
+    return None
+
+
+def _leading_axes(seeds: list[fx.Node], scale: Scale) -> list[tuple[fx.Node, Axis]]:
+    """One for each length of a seed's first or second dimension. The batch is usually the shortest."""
+    found: dict[Size, tuple[fx.Node, Axis]] = {}
+    for seed in seeds:
+        for value, axis in _axes([seed]):
+            if axis.dim < 2:
+                found.setdefault(axis.rows, (value, axis))
+    by_length = sorted(
+        found.values(), key=lambda f: (f[1].dim, scale.size_of(value_of(f[0]).shape[f[1].dim]))
+    )
+    return by_length[:_TRIES_FOR_STEP]
+
+
+def _joined_bytes(region: Region, scale: Scale, combine: Callable[[list[int]], int]) -> int:
+    joined = (value for value in region.needed_whole() if region.part(value) is not Whole.SUM)
+    return combine([0, *map(scale.computed_bytes, joined)])
+
+
+def _may_be_tiled(node: fx.Node) -> bool:
+    return not nodes.is_random(nodes.producer(node)) and not node.meta.get(nodes.STAYS_WHOLE)
+
+
+def _at_least(scale: Scale, elements: float) -> Callable[[fx.Node], bool]:
+    return lambda node: scale.elements(node) >= elements
+
+
+def _seeds(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[fx.Node]:
+    large = (node for node in graph.nodes if scale.computed_bytes(node) >= least_bytes)
+    return sorted((node for node in large if can_tile(nodes.producer(node))), key=lambda n: -scale.bytes(n))
+
+
+def _reshapes_near(seed: fx.Node, scale: Scale) -> list[fx.Node]:
+    """The seed in its other shapes: [batch * tokens] may only split along one of the two."""
+    near = [seed]
+    for node in near:
+        if len(near) < _NEAR:
+            near += [u for u in node.users if scale.elements(u) == scale.elements(seed) and u not in near]
+    return [seed, *(node for node in near if nodes.name_of(node) and is_reshape(node))]
+
+
+def _axes(values: list[fx.Node]) -> Iterator[tuple[fx.Node, Axis]]:
+    """Each dimension of these tensors, but only once if a reshape keeps it."""
+    seen = set()
+    for value in values:
+        ahead: Size = 1
+        for dim, size in enumerate(value_of(value).shape):
+            rows = plain(glue.expression(size))
+            if rows != 1 and is_computable(size) and (ahead, rows) not in seen:
+                seen.add((ahead, rows))
+                yield value, Axis(dim, 1, rows)
+            ahead = plain(ahead * rows)
+
+
+def _site(region: Region, seed: fx.Node, axis: Axis, scale: Scale) -> Site:
+    needed = region.needed_whole()
+    tiled = (value for value in region.values() if isinstance(region.part(value), Axis))
+    hidden = [scale.computed_bytes(value) for value in tiled if value not in needed]
+    rows = region.shortest() if region.splits else axis.rows
+    shortfall = plain(axis.rows - rows)
+    most_tiles = _most_tiles(value_of(seed).shape[axis.dim], shortfall, scale)
+    edge = max(map(scale.computed_bytes, needed), default=0)
+    return Site(region, seed, axis.dim, rows, most_tiles, max(hidden, default=0), sum(hidden), edge)
+
+
+def _most_tiles(length: int | torch.SymInt, shortfall: int, scale: Scale) -> int:
+    if isinstance(glue.expression(length), int):
+        return glue.traced_value(length) - shortfall
+    # torch specialises sizes 0 and 1, so a tile of dynamic length has two rows or more.
+    return (min(scale.size_of(length), scale.least_of(length)) - shortfall) // 2
+
+
+def _best(options: list[Site], scale: Scale) -> Site | None:
+    def gain(site: Site) -> float:
+        tiles = min(site.most_tiles, _ENOUGH_TILES)
+        region = site.region
+        summed = sum(scale.bytes(value) for value in region.values() if region.part(value) is Whole.SUM)
+        return site.hidden_bytes * (1 - 1 / tiles) - summed
+
+    usable = [site for site in options if site.most_tiles > 1 and gain(site) > 0]
+    best = max(map(gain, usable), default=0.0)
+    # Among near equals a static length is better: it needs no guard.
+    near = [site for site in usable if gain(site) >= 0.9 * best]
+    return max(near, key=lambda site: (isinstance(site.rows, int), gain(site)), default=None)

@@ -1,0 +1,139 @@
+"""What `budget="auto"` may use: the free memory, less a margin and what training has yet to allocate."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..eager._torch.tensors import plain_parts
+
+MARGIN = 0.1
+"""The share of the free memory that is left for fragmentation."""
+HEAP_MARGIN = 0.5
+"""The same in glibc's heap, which reuses aligned blocks poorly: 1.7 times a plan's peak has been seen."""
+OPTIMIZER_COPIES = 2
+"""Adam's two moments."""
+ROOT = Path("/")
+# The folder, then the names of the limit, the usage, and the page cache that the kernel can drop.
+_CGROUP_FILES = {
+    "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    "memory": (
+        "sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Allowance:
+    limit: int
+    """The most that the lowest plans may take."""
+    aim: int
+    """What is safe to spend, in this step and in later ones."""
+
+
+def allowance(device: torch.device, parameters: Iterable[Tensor], optimizer_has_stepped: bool) -> Allowance:
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    # Under accumulation the old gradients are held while the new ones are built.
+    coming = _bytes((parameter for parameter in trained if parameter.grad is None), device)
+    if not optimizer_has_stepped:
+        coming += OPTIMIZER_COPIES * _bytes(trained, device)
+    free = free_bytes(device)
+    # With a fixed threshold, glibc maps each large tensor on its own and hands it back when it is freed.
+    margin = HEAP_MARGIN if device.type == "cpu" and "MALLOC_MMAP_THRESHOLD_" not in os.environ else MARGIN
+    return Allowance(max(int(free * (1 - MARGIN)), 1), max(int((free - coming) * (1 - margin)), 1))
+
+
+def main_device(values: Iterable[object]) -> torch.device:
+    """The device that a budget is for: the first accelerator that one of these tensors is on."""
+    devices = (value.device for value in values if isinstance(value, Tensor))
+    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return _free_on_cuda(device)
+    if device.type == "cpu" and (rooms := list(_rooms_on_host())):
+        return min(rooms) + _free_in_heap()
+    raise RuntimeError(
+        f'budget="auto" cannot read the free memory of {device.type!r} on {sys.platform}: it knows CUDA '
+        'devices, and CPUs under Linux. Give a size, such as budget="6GiB".'
+    )
+
+
+def _bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
+    return sum(part.nbytes for tensor in tensors for part in plain_parts(tensor) if part.device == device)
+
+
+def _free_on_cuda(device: torch.device) -> int:
+    """What the driver has left, and what torch's allocator has cached."""
+    free, total = torch.cuda.mem_get_info(device)
+    share = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), share) - torch.cuda.memory_allocated(device)
+
+
+def _rooms_on_host() -> Iterator[int]:
+    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's processes on this machine.
+    if (available := _field(_read("proc/meminfo"), "MemAvailable:")) is not None:
+        yield available * 1024 // sharers
+    yield from (room // sharers for room in _rooms_in_cgroups())
+    limits, status = _read("proc/self/limits"), _read("proc/self/status")
+    for name, usage in (("Max address space", "VmSize:"), ("Max data size", "VmData:")):
+        if (limit := _field(limits, name)) is not None:
+            yield limit - 1024 * (_field(status, usage) or 0)
+
+
+def _rooms_in_cgroups() -> Iterator[int]:
+    """Every ancestor's limit binds too. In a container, only the top of the path may be mounted."""
+    for line in _read("proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        for kind in _CGROUP_FILES.keys() & controllers.split(","):
+            mount, limit_file, usage_file, droppable = _CGROUP_FILES[kind]
+            own = Path(path.lstrip("/"))
+            for folder in (Path(mount, part) for part in (own, *own.parents)):
+                limit, usage = (_field(_read(folder / name), "") for name in (limit_file, usage_file))
+                if limit is not None and usage is not None:
+                    yield limit - usage + (_field(_read(folder / "memory.stat"), droppable) or 0)
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return (ROOT / path).read_text()
+    except OSError:
+        return ""
+
+
+def _field(text: str, name: str) -> int | None:
+    """None if it is missing, or "max" or "unlimited"."""
+    match = re.search(rf"^{name}\s*(\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
+def _free_in_heap() -> int:
+    """glibc keeps the last step's activations for reuse, and the kernel counts them as in use."""
+    read = _mallinfo()
+    return int(read().free) if read else 0
+
+
+@cache
+def _mallinfo() -> Any:
+    read = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if read is not None:
+        read.restype = _HeapInfo
+    return read

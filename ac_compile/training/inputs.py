@@ -1,0 +1,50 @@
+"""What is known of a step before it starts: the kind of its arguments, and their sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..joint._torch.ops import leaves
+
+# A small integer may be a depth or a number of rounds. A large one is more likely a count of tokens.
+LARGEST_SWITCH = 64
+
+
+@dataclass(frozen=True)
+class Inputs:
+    kind: Hashable
+    """Steps of one kind are expected to run the same code."""
+    sizes: tuple[int, ...]
+    """Every dimension of every tensor."""
+
+    @classmethod
+    def of(cls, args: Any, kwargs: dict[str, Any], modes: Hashable) -> Inputs:
+        values = _flat((args, kwargs))
+        sizes = (size for value in values if _is_dense(value) for size in value.shape)
+        return cls((modes, tuple(kwargs), tuple(map(_kind_of, values))), tuple(sizes))
+
+
+def round_up(size: int, steps: int = 2) -> int:
+    """The next size on a ladder with this many rungs from one power of two to the next."""
+    rung = max((1 << max(size.bit_length() - 1, 0)) // steps, 1)
+    return -(-size // rung) * rung
+
+
+def _flat(value: Any) -> list[Any]:
+    """A tokenizer's batch is a Mapping that pytree does not know."""
+    parts = (_flat(dict(leaf)) if isinstance(leaf, Mapping) else [leaf] for leaf in leaves(value))
+    return [leaf for part in parts for leaf in part]
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_nested
+
+
+def _kind_of(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.dim(), value.dtype, value.device, value.requires_grad
+    return value if isinstance(value, int) and abs(value) <= LARGEST_SWITCH else type(value)

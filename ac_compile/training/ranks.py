@@ -1,0 +1,39 @@
+"""Agreement between processes.
+
+No plan repeats, drops or reorders a collective, so each rank may plan for its own batch and memory.
+What they must share is whether the step goes on to its backward.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import distributed as dist
+from torch import nn
+
+from ..errors import BudgetError
+from ._torch.parallel import data_parallel_group
+
+
+def groups_of(model: nn.Module, parameters: list[nn.Parameter]) -> list[Any]:
+    """The process groups that train this model together, in an order that is the same on every rank."""
+    if not dist.is_available() or not dist.is_initialized():
+        return []
+    meshes = {id(mesh): mesh for p in parameters if (mesh := getattr(p, "device_mesh", None))}
+    groups = [group for mesh in meshes.values() for group in mesh.get_all_groups()]
+    return [group for group in dict.fromkeys([*groups, data_parallel_group(model)]) if group is not None]
+
+
+def shared_verdict(groups: list[Any], device: torch.device, own: BudgetError | None) -> BudgetError | None:
+    """An error on every rank if there is one on any. Each has the highest floor."""
+    votes = torch.tensor([own.floor, dist.get_rank()] if own else [0, -1], dtype=torch.int64, device=device)
+    for group in groups:
+        dist.all_reduce(votes, dist.ReduceOp.MAX, group)
+    floor, rank = votes.tolist()
+    if rank < 0:
+        return None
+    elsewhere = f"Rank {rank} cannot meet its budget, and its own error has the details."
+    return BudgetError(
+        f"{own or elsewhere}\nAll ranks stop before the backward. {floor} bytes suit all.", floor
+    )

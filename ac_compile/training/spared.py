@@ -1,0 +1,113 @@
+"""Outputs that were compiled as not differentiable, and that can be differentiated all the same.
+
+A compiled backward is handed dense zeros for each unused output. An output left out of it costs
+nothing. If a gradient does arrive there, the graph runs again from its inputs, with the same draws.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..eager._torch.dispatch import backward_retains_graph
+from ..eager._torch.tensors import version
+from . import generators
+from ._torch import watching
+
+Rerun = Callable[[Sequence[Any], set[int]], Sequence[Any]]
+"""Runs the graph on these arguments, with at least these outputs differentiable."""
+
+
+def run_sparing(
+    run: Callable[..., Any], rerun: Rerun, args: Sequence[Any], spared: frozenset[int], draws: bool
+) -> list[Any]:
+    call = _Call(rerun, args, sorted(spared), draws)
+    outputs = list(run(*args))
+    nodes = [out.grad_fn for out in outputs if isinstance(out, Tensor) and not _is_among(out, args)]
+    attached = _Attach.apply(call, [outputs[index] for index in call.spared], *filter(_needs_grad, args))
+    for index, output in zip(call.spared, attached, strict=True):
+        outputs[index] = output
+    ours = weakref.ref(attached[0].grad_fn)
+
+    def release(_: object) -> None:
+        """Outputs that the caller keeps must not keep the inputs once the step is over."""
+        if ours() is None or not watching.will_run(ours()):
+            call.release()
+
+    if node := next(filter(None, nodes), None):
+        node.register_prehook(release)
+    return outputs
+
+
+class _Call:
+    def __init__(self, rerun: Rerun, args: Sequence[Any], spared: list[int], draws: bool) -> None:
+        self.rerun, self.spared = rerun, spared
+        self.args: Sequence[Any] | None = args
+        self.versions = versions_of(args)
+        self.states = generators.states_for(args) if draws else {}
+
+    def gradients(self, incoming: dict[int, Tensor]) -> Sequence[Tensor | None]:
+        args = [arg.detach().requires_grad_() if _needs_grad(arg) else arg for arg in self._unchanged_args()]
+        present = generators.states_for(args) if self.states else {}
+        try:
+            generators.restore(self.states)
+            with torch.enable_grad():
+                outputs = self.rerun(args, set(incoming))
+        finally:
+            generators.restore(present)
+        self.release()
+        results, sources = [outputs[index] for index in incoming], list(filter(_needs_grad, args))
+        return torch.autograd.grad(results, sources, list(incoming.values()), allow_unused=True)
+
+    def release(self) -> None:
+        if not backward_retains_graph():
+            self.args = None
+
+    def _unchanged_args(self) -> Sequence[Any]:
+        if self.args is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved tensors were freed. "
+                "Pass retain_graph=True to the first backward."
+            )
+        if versions_of(self.args) != self.versions:
+            raise RuntimeError(
+                "An input or parameter needed for gradient computation has been modified by an inplace "
+                "operation since the forward. Run the backward before changing it."
+            )
+        return self.args
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, outputs: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        incoming = {
+            index: grad for index, grad in zip(ctx.call.spared, grads, strict=True) if grad is not None
+        }
+        if not incoming:
+            ctx.call.release()
+            return (None,) * len(ctx.needs_input_grad)
+        return None, None, *ctx.call.gradients(incoming)
+
+
+def _needs_grad(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _is_among(tensor: Tensor, args: Sequence[Any]) -> bool:
+    return any(tensor is arg for arg in args)
+
+
+def versions_of(args: Sequence[Any]) -> list[int]:
+    return [version(arg) for arg in args if isinstance(arg, Tensor)]
