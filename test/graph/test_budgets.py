@@ -286,7 +286,7 @@ print(plans[0].peak, plans[0].saved, plans[0].recomputed)
     for seed in "12":
         monkeypatch.setenv("PYTHONHASHSEED", seed)
         printed.add(
-            subprocess.check_output([sys.executable, "-c", script], cwd=request.path.parent, text=True)
+            subprocess.check_output([sys.executable, "-c", script], cwd=request.path.parents[1], text=True)
         )
     assert len(printed) == 1
     assert "tanh" in printed.pop()
