@@ -1,7 +1,10 @@
 """Give torch.compile a memory budget: the fastest training step that stays below it."""
 
-from . import testing, versions  # noqa: F401
-from .api import backend
+from . import versions  # noqa: F401
+
+# isort: split
+from . import testing
+from .api import backend, compile
 from .eager import allow_mutation_on_saved_tensors, checkpoint, checkpoint_module, list_operators, recompute
 from .errors import BudgetError
 from .partitioner import Partitioner
@@ -9,7 +12,6 @@ from .plan import Plan
 from .recording import record_plans
 from .report import explain
 from .report.logs import log_if_asked as _log_if_asked
-from .training.caller import compile
 
 __all__ = [
     "BudgetError",

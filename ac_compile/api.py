@@ -1,32 +1,32 @@
-"""The torch.compile backend."""
+"""`backend`, a budget for each graph, and `compile`, one for a module's whole call."""
 
 from __future__ import annotations
 
 import copy
-import difflib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
-from torch import fx
+from torch import fx, nn
 
-from .budget import Budget, BudgetLike, parse_budget
-from .graph.compiled import Compiled, compile_graph
-from .graph.describe import budget_error
-from .graph.planning import Request
-from .inductor._torch import calling as inductor
-from .lift import Target
-from .plan import Plan
+from . import training
+from .arguments import OWN_OPTIONS, Blocks, find_blocks, require_known, require_one_of, setup_for
+from .budget import Budget, BudgetLike, fits, parse_budget
+from .errors import budget_error
+from .graph import LOWEST, CompiledGraph, Limits, Reach, Setup, Source, borders_eager_checkpoint
+from .inductor import calling
 from .recording import log, record
-from .training.free_memory import allowance, main_device
-from .training.overlap import OverlapWarning
 
-OWN_OPTIONS = ("budget", "compiler", "on_miss", "tiling")
-AUTO_BITS = 6
-"""The leading bits of the free memory that "auto" keeps."""
-_overlap = OverlapWarning()
+Model = TypeVar("Model", bound=nn.Module)
+Run = Callable[..., Any]
+EAGER_REGION = (
+    "A torch.utils.checkpoint region has a graph break, so it runs under torch's eager checkpointing, "
+    "outside the plan. That runs its Python twice: gradients are wrong if it updates state or draws from "
+    "a generator of its own. Remove the region and let a budget decide, or call ac_compile.checkpoint "
+    "outside torch.compile."
+)
+_overlap = training.OverlapWarning()
 
 
 def backend(
@@ -40,69 +40,10 @@ def backend(
     on_miss: "raise" a BudgetError, or "warn" and run the lowest plan.
     tiling: whether large ops may run a slice at a time, which changes rounding.
     """
-    _require_one_of("compiler", compiler, ("inductor", "aot_eager"))
-    _require_one_of("on_miss", on_miss, ("raise", "warn"))
-    _require_one_of("tiling", tiling, (True, False))
-    return Backend(parse_budget(budget, allow_auto=True), compiler, on_miss, tiling)
-
-
-@dataclass(frozen=True)
-class Backend:
-    """Equal settings compare equal, or Dynamo would compile again for each new object."""
-
-    budget: Budget
-    compiler: str
-    on_miss: str
-    tiling: bool
-
-    def __call__(
-        self,
-        module: fx.GraphModule,
-        inputs: Sequence[Any],
-        mode: str | None = None,
-        options: dict[str, Any] | None = None,
-    ) -> Callable[..., Any]:
-        try:
-            request, settings = self.request(mode, options)
-        except ValueError as error:
-            return raising(error)
-        return self._compile(module, inputs, request, settings)
-
-    def _compile(
-        self, module: fx.GraphModule, inputs: Sequence[Any], request: Request, settings: dict[str, Any]
-    ) -> Callable[..., Any]:
-        if self.budget.auto:
-            request = replace(request, budget=_what_is_free(inputs))
-        return self.runnable(compile_graph(module, inputs, request, settings))
-
-    def request(self, mode: str | None, options: dict[str, Any] | None) -> tuple[Request, dict[str, Any]]:
-        """What to plan for, and Inductor's settings."""
-        settings = _inductor_settings(mode, options or {})
-        fused = self.compiler == "inductor"
-        if settings and not fused:
-            raise ValueError(
-                f"mode={mode!r} and options={options!r} are for Inductor, but compiler='aot_eager'. Drop one."
-            )
-        target = Target(
-            fused=fused, replays=not (fused and inductor.uses_cuda_graphs(settings)), is_exact=not fused
-        )
-        return Request(self.budget, target, self.tiling, runs_on_miss=self.on_miss == "warn"), settings
-
-    def runnable(self, compiled: Compiled) -> Callable[..., Any]:
-        if compiled.outcome is None:
-            return compiled.run
-        plan = compiled.outcome.plan
-        log.info("%s", plan)
-        if not compiled.fits:
-            if self.on_miss == "raise":
-                return raising(budget_error(plan))
-            warnings.warn(f"{budget_error(plan)}\nRunning that plan, as on_miss='warn'.", stacklevel=2)
-        return _recording(_overlap.watching(compiled.run) if self.budget else compiled.run, plan)
-
-    def reset(self) -> None:
-        """Called by torch.compiler.reset()."""
-        inductor.reset_cuda_graphs()
-        _overlap.reset()
+    require_one_of("compiler", compiler, ("inductor", "aot_eager"))
+    require_one_of("on_miss", on_miss, ("raise", "warn"))
+    require_one_of("tiling", tiling, (True, False))
+    return Backend(compiler, tiling, parse_budget(budget, allow_auto=True), on_miss)
 
 
 def registered(
@@ -110,71 +51,122 @@ def registered(
     inputs: Sequence[Any],
     mode: str | None = None,
     options: dict[str, Any] | None = None,
-) -> Callable[..., Any]:
+) -> Run:
     """backend="ac_compile", with our arguments and Inductor's side by side in `options`."""
     rest = dict(options or {})
     try:
         chosen = backend(**{name: rest.pop(name) for name in OWN_OPTIONS if name in rest})
     except (TypeError, ValueError) as error:
-        return raising(error)
+        return _raising(error)
     return chosen(module, inputs, mode, rest)
 
 
-def _what_is_free(inputs: Sequence[Any]) -> Budget:
-    """Read once, as the graph is compiled. Rounded down, so that the next run may find it in the cache."""
-    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    parameters = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
-    free = allowance(main_device(tensors), parameters, optimizer_has_stepped=False).aim
-    dropped = max(free.bit_length() - AUTO_BITS, 0)
-    return Budget(nbytes=free >> dropped << dropped)
+def compile(
+    model: Model, budget: BudgetLike = None, *, blocks: Blocks = None, loss_only: bool = False, **kwargs: Any
+) -> Model:
+    """Compiles `model` in place and returns it. One call and its backward stay within `budget`.
+
+    budget: as for `backend`, but for all of the call's graphs and the eager code between them.
+    blocks: a class, or a list of classes or submodules, to compile apart. Equal blocks compile once.
+    loss_only: in training mode, return the loss and nothing else, so that logits need never exist.
+    kwargs: those of `backend` and of `torch.compile`.
+
+    Calls with gradients off, as in evaluation and `generate`, run the model as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"compile needs an nn.Module, not a {type(model).__name__}. Wrap a function in a module, or use "
+            "torch.compile(function, backend=ac_compile.backend(budget))."
+        )
+    if hasattr(model, "_orig_mod"):
+        raise TypeError("This model is what torch.compile returned. Pass the original module instead.")
+    if not isinstance(loss_only, bool):
+        raise TypeError(f"loss_only={loss_only!r} is not known. Use True or False.")
+    chosen = backend(budget, **{name: kwargs.pop(name) for name in OWN_OPTIONS if name in kwargs})
+    require_known(kwargs)
+    setup_for(chosen.compiler, chosen.tiling, kwargs.get("mode"), kwargs.get("options"))
+    found = find_blocks(model, blocks)
+    if not kwargs.get("disable"):
+        shared = _StepBackend(chosen.compiler, chosen.tiling, has_budget=bool(chosen.budget))
+        run = training.TrainingRun(model, chosen.budget, chosen.on_miss)
+        training.take_over_calls(run, found, loss_only, kwargs | {"backend": shared})
+    return model
 
 
-def _recording(run: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
-    def step(*args: Any) -> Any:
-        record(plan)
-        return run(*args)
+@dataclass(frozen=True)
+class _AnyBackend:
+    """Equal settings compare equal, or Dynamo would compile again for each new object."""
 
-    return step
+    compiler: str
+    tiling: bool
+
+    def __call__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
+    ) -> Run:
+        try:
+            setup = setup_for(self.compiler, self.tiling, mode, options)
+        except ValueError as error:
+            return _raising(error)
+        if borders_eager_checkpoint(module, inputs):
+            warnings.warn(EAGER_REGION, stacklevel=2)
+        return self._compile(module, inputs, setup)
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Called by torch.compiler.reset()."""
+        calling.reset_cuda_graphs()
+        _overlap.reset()
 
 
-def raising(error: Exception) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class Backend(_AnyBackend):
+    """Takes each graph for a whole step."""
+
+    budget: Budget
+    on_miss: str
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
+        graph = CompiledGraph(Source(module, inputs), setup)
+        reach = Reach.of(self.budget, runs_on_miss=self.on_miss == "warn")
+        limit = self.budget.in_bytes(
+            usual=lambda: graph.unbudgeted(reach).peak,
+            lowest=lambda: graph.within(LOWEST, reach).cost.peak,
+            free=training.free_for_one_graph(inputs) if self.budget.auto else 0,
+        )
+        code = graph.within(Limits.of(limit), reach)
+        if not code.has_backward:
+            return code.run
+        plan = replace(code.plan, budget=limit)
+        log.info("%s", plan)
+        if not fits(plan.peak, limit):
+            if self.on_miss == "raise":
+                return _raising(budget_error(plan))
+            warnings.warn(f"{budget_error(plan)}\nRunning that plan, as on_miss='warn'.", stacklevel=2)
+        run = _overlap.watching(code.run) if self.budget else code.run
+
+        def recording(*args: Any) -> Any:
+            record(plan)
+            return run(*args)
+
+        return recording
+
+
+@dataclass(frozen=True)
+class _StepBackend(_AnyBackend):
+    """Its graphs get their limits from the step that calls them, so models with equal settings share them."""
+
+    has_budget: bool
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
+        return training.compile_for_steps(module, inputs, setup, self.has_budget)
+
+
+def _raising(error: Exception) -> Run:
     """Dynamo would wrap an error raised while compiling, or under suppress_errors, run eagerly."""
 
     def refuse(*_: Any) -> Any:
         raise copy.copy(error)
 
     return refuse
-
-
-def _inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    known = inductor.option_names() if options else []
-    for name in options:
-        if name in OWN_OPTIONS:
-            raise ValueError(
-                f"options has {name!r}, which is an argument of ac_compile.backend(). Pass it there."
-            )
-        if name == "custom_partitioner_fn":
-            raise ValueError(
-                "options has 'custom_partitioner_fn', but ac_compile is the partitioner. Remove it."
-            )
-        if str(name).replace("-", "_") not in known:
-            near = "".join(
-                f" Did you mean {n!r}?"
-                for n in difflib.get_close_matches(str(name), [*OWN_OPTIONS, *known], 1)
-            )
-            raise ValueError(
-                f"Unknown option {name!r}: it is neither one of {OWN_OPTIONS} nor Inductor's.{near}"
-            )
-    if options.get("cpp_wrapper") or options.get("fx_wrapper"):
-        raise ValueError(
-            f"options={options!r} replaces the code that the peak is read from. Remove the wrapper option."
-        )
-    try:
-        return inductor.config_for(mode, options)
-    except RuntimeError as error:
-        raise ValueError(f"Inductor refused mode={mode!r}, options={options!r}: {error}") from None
-
-
-def _require_one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
-    if not any(type(value) is type(each) and value == each for each in allowed):
-        raise ValueError(f"{name}={value!r} is not known. Use {' or '.join(map(repr, allowed))}.")

@@ -1,4 +1,4 @@
-"""Reading a budget as people write it."""
+"""A budget: reading it as people write it, turning it into bytes, and whether a peak fits it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import numbers
 import re
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -33,6 +34,16 @@ class Budget:
 
     def __bool__(self) -> bool:
         return self != Budget()
+
+    def in_bytes(self, usual: Callable[[], int], lowest: Callable[[], int], free: int = 0) -> int | None:
+        """The first two give a step's peak with no budget, and its lowest. Both are dear to find."""
+        if self.share:
+            return max(int(usual() * self.share), 1)
+        return lowest() if self.lowest else free if self.auto else self.nbytes
+
+
+def fits(nbytes: int, limit: int | None) -> bool:
+    return limit is None or nbytes <= limit
 
 
 def parse_budget(value: object, *, allow_auto: bool = False) -> Budget:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .plan import Plan, format_bytes, tensor_table
+
 
 class BudgetError(RuntimeError):
     """No schedule fits the budget. `floor` is a budget, in bytes, that does succeed."""
@@ -14,3 +16,15 @@ class BudgetError(RuntimeError):
 
     def __reduce__(self) -> tuple[type[BudgetError], Sequence[object]]:
         return type(self), (str(self), self.floor)
+
+
+def budget_error(lowest: Plan) -> BudgetError:
+    assert lowest.budget is not None
+    lines = [
+        f"A budget of {format_bytes(lowest.budget)} ({lowest.budget} bytes) cannot be met: the lowest "
+        f"peak found is {format_bytes(lowest.peak)} ({lowest.peak} bytes). Held at that peak:",
+        *tensor_table(lowest.at_peak),
+        *(f"Note: {note}." for note in lowest.notes),
+        f'Use budget={lowest.peak} or more, budget="min", or a smaller batch.',
+    ]
+    return BudgetError("\n".join(lines), lowest.peak)

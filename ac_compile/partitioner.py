@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
-from .budget import BudgetLike, parse_budget
-from .emit import emit
-from .graph.caching import Outcome, announce, environment_key
-from .graph.describe import budget_error
-from .graph.planning import Decision, Request, decide
-from .joint._torch import aot
+from .budget import BudgetLike, fits, parse_budget
+from .errors import budget_error
+from .graph import LOWEST, UNBUDGETED, Limits, Reach
+from .graph.caching import environment_key, publish
+from .graph.frontiers import Frontiers
+from .graph.lowering import Passes, emit_nested, emit_pick
+from .inductor import calling
+from .joint import aot
+from .joint.tags import warn_of_offloading
 from .lift import Target
 from .recording import log
-from .tiling import separate_values
 
 
-class Partitioner(aot.PartitionerBase):
+class Partitioner(calling.PartitionerBase):
     """Splits a joint graph so that its two passes, run op by op, stay within `budget`.
 
     Use it as `aot_autograd`'s `partition_fn` or as Inductor's `custom_partitioner_fn`. Inductor
@@ -30,30 +33,30 @@ class Partitioner(aot.PartitionerBase):
 
     def __call__(
         self, joint: fx.GraphModule, joint_inputs: Sequence[object], *, num_fwd_outputs: int, **context: Any
-    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    ) -> Passes:
+        is_inductor, reach = context.get("compiler") == "inductor", Reach.of(self._budget)
         # A budget is promised of the graphs as emitted, so it cannot count on fusion.
-        is_inductor = context.get("compiler") == "inductor"
         target = Target(fused=is_inductor and not self._budget, is_exact=not is_inductor)
-        decision = decide(joint, num_fwd_outputs, Request(self._budget, target))
-        if decision.plan.budget is not None and decision.plan.peak > decision.plan.budget:
-            raise budget_error(decision.plan)
-        log.info("%s", decision.plan)
-        return carry_out(joint, decision)
+        frontiers = Frontiers(joint, num_fwd_outputs, target)
+        if aot.is_nested_region(joint.graph):
+            return emit_nested(frontiers)
+        warn_of_offloading(joint.graph.nodes)
+
+        def peak(limits: Limits) -> int:
+            return frontiers.pick(limits, limits, reach)[0].schedule.peak
+
+        limit = self._budget.in_bytes(usual=lambda: peak(UNBUDGETED), lowest=lambda: peak(LOWEST))
+        limits = LOWEST if self._budget.lowest else Limits.of(limit)
+        pick, code = frontiers.plan(limits, limits, reach)
+        code.plan = replace(code.plan, budget=limit)
+        if not fits(code.plan.peak, limit):
+            raise budget_error(code.plan)
+        log.info("%s", code.plan)
+        publish(code)
+        return emit_pick(pick)
 
     def uuid(self) -> str:
         return f"{environment_key()} {self._budget}"
 
     def __repr__(self) -> str:
         return f"Partitioner({self._budget})"
-
-
-def carry_out(joint: fx.GraphModule, decision: Decision) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Emits the graphs, and lets the caches and `record_plans` know of the plan."""
-    schedule = decision.choice.schedule
-    if not aot.is_nested_region(joint.graph):
-        outcome = Outcome(decision.plan, schedule.peak, schedule.held, decision.is_lowest)
-        aot.attach_to_cache_entry(outcome)
-        announce(outcome)
-    if decision.choice.is_rewritten:
-        separate_values(decision.choice.lifted.joint.graph)
-    return emit(decision.choice.lifted, schedule)

@@ -104,3 +104,7 @@ class Plan:
             lines += [f"{title}: {len(tensors)} tensors, {total}", *tensor_table(tensors)]
         lines += [f"tiled: {printable(region)}" for region in self.tiled]
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+
+NOTHING = Plan(0, None, 0.0, 1.0, (), (), ())
+"""For what has no plan: eager code, and a graph with no backward."""

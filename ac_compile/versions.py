@@ -19,4 +19,4 @@ def require_supported(version: str = torch.__version__) -> None:
         )
 
 
-require_supported()
+require_supported()  # The package imports this first, before any private interface can fail to load.

@@ -14,9 +14,8 @@ import torch
 from models import llama
 from torch import fx
 
-from ac_compile.budget import parse_budget
-from ac_compile.graph.planning import Request, decide
-from ac_compile.joint._torch import aot
+from ac_compile.graph import LOWEST, UNBUDGETED, Limits, compile_eagerly
+from ac_compile.graph.frontiers import Frontiers
 from ac_compile.lift import Target
 from ac_compile.planner import Planner, Problem
 
@@ -36,19 +35,21 @@ def time_planning(layers: int) -> Problem:
         count = sum(node.op == "call_function" for node in joint.graph.nodes)
         for budget, tiling in (("40%", False), ("40%", True), ("min", False)):
             start = time.process_time()
-            decision = decide(joint, num_fwd_outputs, Request(parse_budget(budget), Target(), tiling))
+            frontiers = Frontiers(joint, num_fwd_outputs, Target(is_exact=True), tiling)
+            frontier = frontiers.at(frontiers.call)
+            pick = frontier.within(
+                LOWEST if budget == "min" else Limits(int(0.4 * frontier.within(UNBUDGETED).schedule.peak))
+            )
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
             seconds = time.process_time() - start
             print(f"| {layers} | {count} | {budget} | {tiling} | {seconds:.1f} | {memory:.2f} |", flush=True)
-            problems.append(decision.choice.lifted.problem)
+            problems.append(pick.lifted.problem)
         raise Captured
 
     workload = llama(layers)
     torch.compiler.reset()
     with suppress(Captured):
-        torch.compile(workload.model, backend=lambda gm, x: aot.compile_eagerly(gm, x, partition))(
-            *workload.args
-        )
+        torch.compile(workload.model, backend=lambda gm, x: compile_eagerly(gm, x, partition))(*workload.args)
     return problems[0]
 
 

@@ -23,7 +23,7 @@ def quick(examples, **more):
 
 def brief_search():
     """Any schedule must be right, so a brief search tests as much as a long one."""
-    return mock.patch.multiple(search, MOST_SMALL_STEPS=10_000, STEPS_PER_OP=50)
+    return mock.patch.multiple(search, MOST_SMALL_MOVES=10_000, MOVES_PER_OP=50)
 
 
 def check(statements, budget, tagged=True, device="cpu"):

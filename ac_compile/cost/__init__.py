@@ -1,1 +1,5 @@
-"""What ops cost."""
+"""What an op costs on a device: its time from a fixed profile, and its scratch space from running it."""
+
+from ._torch import allocations
+
+__all__ = ["allocations"]

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..joint._torch import ops
-from ..joint._torch.symbols import Sizes
+from ..joint import Sizes, ops
 
 
 @dataclass(frozen=True)

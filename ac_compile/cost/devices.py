@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -58,3 +60,9 @@ def profile_of(device: torch.device) -> Profile:
         return CPU
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
     return H100 if is_hopper else A100
+
+
+def main_device(values: Iterable[object]) -> torch.device:
+    """The device that a budget is for: the accelerator that most of these tensors are on, if there is one."""
+    counts = Counter(value.device for value in values if isinstance(value, torch.Tensor))
+    return max(counts, key=lambda d: (d.type not in ("cpu", "meta"), counts[d]), default=torch.device("cpu"))

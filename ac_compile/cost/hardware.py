@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 
-from ..lift import Target
 from .devices import PROFILES, Profile, profile_of
 
 GIB = 2**30
@@ -31,10 +30,6 @@ class Hardware:
     """None where it is no limit worth stating, as on the CPU."""
     traced_on: torch.device
     is_present: bool
-
-    @property
-    def target(self) -> Target:
-        return Target(fused=True, profile=self.profile, probes=self.is_present)
 
     @property
     def reserve(self) -> int:

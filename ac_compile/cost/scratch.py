@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..joint._torch import ops
+from ..joint import ops
 from ._torch import allocations, in_clean_thread
 from .calls import Call, Layout
 

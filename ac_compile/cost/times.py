@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ..joint._torch import ops
-from ..joint._torch.symbols import Sizes
+from ..joint import Sizes, ops
 from .calls import Call, Layout
 from .devices import Profile
 
@@ -45,7 +44,7 @@ def compute_seconds(call: Call, profile: Profile, draws: bool) -> float:
         speed = profile.half_flops if call.inputs[0].dtype.itemsize <= 2 else profile.flops
         share = next((share for word, share in EFFICIENCY.items() if word in call.name), 1.0)
         return seconds + flops / (speed * share)
-    if call.name in ("inductor_random", "inductor_randint"):
+    if ops.is_inductor_draw(call.target):
         return made * profile.fused_draw
     return seconds + loop_length(call) * weight_of(call.name) * profile.element
 

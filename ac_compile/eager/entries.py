@@ -1,7 +1,7 @@
-"""The recorded graph: steps, and the results through which later steps and autograd read them.
+"""The recorded graph: entries, and the results through which later entries and autograd read them.
 
 References point only from reader to producer, and a recomputed value is handed to each of its
-readers. So reference counting frees a step, or a value, the moment its last reader is done.
+readers. So reference counting frees an entry, or a value, the moment its last reader is done.
 """
 
 from __future__ import annotations
@@ -17,23 +17,23 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from . import generators
-from ._torch.tensors import Layout, copy_bytes, shares_storage, uninitialized
+from ._torch.tensors import View, copy_bytes, shares_storage, uninitialized
 from .invocation import Invocation, Operand, find
 
 _clock = itertools.count()
 
 
 class Result(Operand):
-    """One reader's view of a storage that a step fills."""
+    """One reader's view of a storage that an entry fills."""
 
-    __slots__ = ("layout", "output", "step", "tensor")
+    __slots__ = ("entry", "output", "tensor", "view")
 
-    def __init__(self, step: Step, output: int, layout: Layout) -> None:
-        self.step: Step | None = step
+    def __init__(self, entry: Entry, output: int, view: View) -> None:
+        self.entry: Entry | None = entry
         self.output = output
-        self.layout = layout
+        self.view = view
         self.tensor: Tensor | None = None
-        step.readers.append(weakref.ref(self))
+        entry.readers.append(weakref.ref(self))
 
     def read(self) -> Tensor:
         if self.tensor is None:
@@ -45,13 +45,13 @@ class Result(Operand):
 
     def release(self, for_good: bool) -> None:
         if for_good:
-            self.step = self.tensor = None
+            self.entry = self.tensor = None
         else:
             self.evict()
 
     def evict(self) -> None:
         """Drop the value if it can be computed again."""
-        if self.step is not None:
+        if self.entry is not None:
             self.tensor = None
 
 
@@ -59,14 +59,14 @@ class Result(Operand):
 class Template(Operand):
     """Stands for an operand whose values do not matter, so that they are not recomputed."""
 
-    layout: Layout
+    view: View
     device: torch.device
 
     def read(self) -> Tensor:
-        return uninitialized(self.layout, self.device)
+        return uninitialized(self.view, self.device)
 
 
-class Step:
+class Entry:
     """One call of an operator. Its outputs are the tensors that it writes, then those that it returns."""
 
     def __init__(self, invocation: Invocation, states: generators.States) -> None:
@@ -86,14 +86,14 @@ class Step:
             self._accelerator = tensor.device.index
 
     def replay(self, *, for_good: bool) -> list[Result]:
-        """Run again and return the readers served. After a replay `for_good` the step is unreachable."""
+        """Run again and return the readers served. After a replay `for_good` the entry is unreachable."""
         invocation = self._take_operands(for_good)
         outputs = [*invocation.written(Tensor), *find(Tensor, [self._run_as_before(invocation)])]
         readers = [reader for reference in self.readers if (reader := reference()) is not None]
         for reader in readers:
-            reader.tensor = reader.layout.on(self._checked_storage(outputs, reader.output))
+            reader.tensor = reader.view.on(self._checked_storage(outputs, reader.output))
             if for_good:
-                reader.step = None
+                reader.entry = None
         return readers
 
     def _take_operands(self, for_good: bool) -> Invocation:
@@ -139,4 +139,4 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 def private_copy(tensor: Tensor) -> Tensor:
     """The same view of a copy of the whole storage."""
     storage = tensor.untyped_storage()
-    return Layout.of(tensor).on(copy_bytes(storage, 0, storage.nbytes()))
+    return View.of(tensor).on(copy_bytes(storage, 0, storage.nbytes()))

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from .invocation import Invocation
+from .invocation import Invocation, find
 
-Source: TypeAlias = torch.Generator | torch.device
+Randomness: TypeAlias = torch.Generator | torch.device
 """A generator, or the device whose default generator is meant."""
-States = list[tuple[Source, Tensor]]
+States = list[tuple[Randomness, Tensor]]
 
 
 def draws(invocation: Invocation) -> bool:
@@ -23,13 +23,16 @@ def draws(invocation: Invocation) -> bool:
     return traits.may_draw
 
 
-def capture(invocation: Invocation) -> States:
-    """The state of each generator that the operator could draw from."""
-    devices = {tensor.device for tensor in invocation.operands(Tensor)}
-    devices.update(invocation.operands(torch.device))
+def states_for(values: Sequence[object]) -> States:
+    """The state of each generator that a call with these arguments could draw from."""
+    devices = {tensor.device for tensor in find(Tensor, values)}.union(find(torch.device, values))
     accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
-    sources = [torch.default_generator, *accelerators, *invocation.operands(torch.Generator)]
+    sources = [torch.default_generator, *accelerators, *find(torch.Generator, values)]
     return [(source, _state_of(source)) for source in sources]
+
+
+def have_moved(states: States) -> bool:
+    return not all(torch.equal(state, _state_of(source)) for source, state in states)
 
 
 def covers(states: States, device: torch.device) -> bool:
@@ -45,19 +48,19 @@ def covers(states: States, device: torch.device) -> bool:
 def rewound(states: States) -> Iterator[None]:
     present = [(source, _state_of(source)) for source, _ in states]
     try:
-        _restore(states)
+        restore(states)
         yield
     finally:
-        _restore(present)
+        restore(present)
 
 
-def _state_of(source: Source) -> Tensor:
+def _state_of(source: Randomness) -> Tensor:
     if isinstance(source, torch.device):
         return torch.get_device_module(source).get_rng_state(source)
     return source.get_state()
 
 
-def _restore(states: States) -> None:
+def restore(states: States) -> None:
     for source, state in states:
         if isinstance(source, torch.device):
             torch.get_device_module(source).set_rng_state(state, source)

@@ -23,7 +23,7 @@ class Operand:
         raise NotImplementedError
 
     def release(self, for_good: bool) -> None:
-        """Its step has read it, for the last time if `for_good`."""
+        """Its entry has read it, for the last time if `for_good`."""
 
 
 def find(kind: type[_Leaf], values: Iterable[Any]) -> list[_Leaf]:

@@ -76,7 +76,7 @@ class Recorder(Interceptor):
 
 def _recompute(tape: Tape, result: Result) -> Tensor:
     with tape.lock:
-        tape.forget_all()  # A step that has run for good must gain no new readers.
+        tape.forget_all()  # An entry that has run for good must gain no new readers.
         return replay.value_of(result)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._torch import dispatch as eager_dispatch
 from ._torch.tensors import shares_storage
-from .entries import Result, Step, private_copy
+from .entries import Entry, Result, private_copy
 from .snapshot import Snapshot
 
 
@@ -56,39 +56,39 @@ def value_of(result: Result) -> Tensor:
 
 def _compute(result: Result, loans: _Loans | None) -> Tensor:
     if result.tensor is None:
-        _run(_missing_steps(result), loans)
+        _run(_missing_entries(result), loans)
     # A hand-written backward may use a saved tensor as scratch space, and others still need the value.
     if eager_dispatch.inside_custom_backward() and shares_storage(result.read()):
         result.tensor = private_copy(result.read())
     return result.read()
 
 
-def _missing_steps(wanted: Result) -> list[Step]:
-    """The steps between `wanted` and the values at hand, latest first."""
-    steps: set[Step] = set()
+def _missing_entries(wanted: Result) -> list[Entry]:
+    """The entries between `wanted` and the values at hand, latest first."""
+    entries: set[Entry] = set()
     results = [wanted]
     while results:
         result = results.pop()
-        if result.tensor is None and result.step is not None and result.step not in steps:
-            steps.add(result.step)
-            results += [operand for operand in result.step.operands if isinstance(operand, Result)]
-    return sorted(steps, key=lambda step: step.time, reverse=True)
+        if result.tensor is None and result.entry is not None and result.entry not in entries:
+            entries.add(result.entry)
+            results += [operand for operand in result.entry.operands if isinstance(operand, Result)]
+    return sorted(entries, key=lambda entry: entry.time, reverse=True)
 
 
-def _run(steps: list[Step], loans: _Loans | None) -> None:
-    """Empties `steps` as it goes, so that each one's operands are freed as soon as it has run."""
+def _run(entries: list[Entry], loans: _Loans | None) -> None:
+    """Empties `entries` as it goes, so that each one's operands are freed as soon as it has run."""
     with contextlib.ExitStack() as cleanup:
-        _gather_parameters(steps, cleanup)
+        _gather_parameters(entries, cleanup)
         with eager_dispatch.as_inside_a_mode():
-            while steps:
+            while entries:
                 if loans is None:
-                    steps.pop().replay(for_good=True)
+                    entries.pop().replay(for_good=True)
                 else:
-                    loans.served.update(steps.pop().replay(for_good=False))
+                    loans.served.update(entries.pop().replay(for_good=False))
 
 
-def _gather_parameters(steps: list[Step], cleanup: contextlib.ExitStack) -> None:
-    for step in reversed(steps):
-        for operand in step.operands:
+def _gather_parameters(entries: list[Entry], cleanup: contextlib.ExitStack) -> None:
+    for entry in reversed(entries):
+        for operand in entry.operands:
             if isinstance(operand, Snapshot):
                 operand.gather(cleanup)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from ._torch import fsdp as eager_fsdp
-from ._torch.tensors import Layout, copy_bytes, detached, is_plain, plain_parts, version
+from ._torch.tensors import View, copy_bytes, detached, is_plain, plain_parts, version
 from .foreign import is_weight, sharing_memory
 from .invocation import Invocation, Operand
 
@@ -117,11 +117,11 @@ def preserve(tensor: Tensor, early_bumps: int = 0, autograd_minds: bool = True) 
 
 def _move_to_copy(snapshots: list[Snapshot], storage: UntypedStorage) -> None:
     """Copy just the bytes that the snapshots span: they may be one row of a large buffer."""
-    layouts = [Layout.of(snapshot._tensor) for snapshot in snapshots]
-    starts, ends = zip(*(layout.byte_range() for layout in layouts), strict=True)
+    views = [View.of(snapshot._tensor) for snapshot in snapshots]
+    starts, ends = zip(*(view.byte_range() for view in views), strict=True)
     end = min(max(ends), storage.nbytes())  # An empty view may point past the end.
     start = min(*starts, end) // _ALIGNMENT * _ALIGNMENT
     copy = copy_bytes(storage, start, end)
-    for snapshot, layout in zip(snapshots, layouts, strict=True):
-        snapshot._tensor = layout._replace(offset=layout.offset - start // layout.dtype.itemsize).on(copy)
+    for snapshot, view in zip(snapshots, views, strict=True):
+        snapshot._tensor = view._replace(offset=view.offset - start // view.dtype.itemsize).on(copy)
         snapshot._version, snapshot._wrapper = version(snapshot._tensor), None

@@ -1,4 +1,4 @@
-"""Knows, for each live storage, which recorded step gave it its present contents.
+"""Knows, for each live storage, which recorded entry gave it its present contents.
 
 A storage that the tape does not know is simply held by whoever needs it. That one rule covers a
 region's inputs, what a policy keeps, and whatever cannot be repeated. Views need no record at all.
@@ -17,8 +17,8 @@ from torch import Tensor, UntypedStorage
 from . import generators
 from ._torch import fsdp as eager_fsdp
 from ._torch.dispatch import inside_custom_function, inside_inductor_code
-from ._torch.tensors import Layout, is_plain, plain_parts, version
-from .entries import Result, Step, Template
+from ._torch.tensors import View, is_plain, plain_parts, version
+from .entries import Entry, Result, Template
 from .foreign import is_foreign, sharing_memory
 from .invocation import Invocation, find
 from .snapshot import Snapshot, preserve_exposed, preserve_written
@@ -26,7 +26,7 @@ from .snapshot import Snapshot, preserve_exposed, preserve_written
 
 @dataclass(slots=True)
 class _Origin:
-    steps: list[Step]
+    entries: list[Entry]
     """One per open region, outermost first: each region recomputes on its own, as nesting should."""
     output: int
     writes: int
@@ -51,7 +51,7 @@ class Tape:
         if not self.depth:
             self.forget_all()
         for origin in self._origins.values():
-            del origin.steps[self.depth :]
+            del origin.entries[self.depth :]
 
     def forget(self, tensor: Tensor) -> None:
         """From now on, hold this tensor's storage instead of recomputing it."""
@@ -79,8 +79,8 @@ class Tape:
         origin = self._origins.get(storage)
         if origin is not None:
             if not origin.uninitialized and version(tensor) <= origin.writes:
-                step = origin.steps[min(level, len(origin.steps) - 1)]
-                return Result(step, origin.output, Layout.of(tensor))
+                entry = origin.entries[min(level, len(origin.entries) - 1)]
+                return Result(entry, origin.output, View.of(tensor))
             del self._origins[storage]  # A kernel that the dispatcher did not see has filled it.
         wrapper = self._wrappers.get(storage)
         return Snapshot(tensor, wrapper() if wrapper else None, at_once=for_replay and is_foreign(tensor))
@@ -110,17 +110,19 @@ class Tape:
     ) -> Any:
         for tensor in written:
             self._expect_write(tensor, repeat)
-        states = generators.capture(repeat) if generators.draws(repeat) else []
-        steps = [self._step(repeat, states, level) for level in range(self.depth)]
+        states = (
+            generators.states_for((*repeat.args, *repeat.kwargs.values())) if generators.draws(repeat) else []
+        )
+        entries = [self._entry(repeat, states, level) for level in range(self.depth)]
         before = [self._origins.get(tensor.untyped_storage()) for tensor in written]
         result = self.run_unrecorded(invocation)
         for output, (tensor, origin) in enumerate(zip(written, before, strict=True)):
             if origin is not None:
-                self._assign(tensor, _Origin(list(steps), output, origin.writes, uninitialized=False))
+                self._assign(tensor, _Origin(list(entries), output, origin.writes, uninitialized=False))
         blank = repeat.traits.leaves_uninitialized
         for output, tensor in enumerate(find(Tensor, [result]), start=len(written)):
             if _is_new(tensor, operands) and (not states or generators.covers(states, tensor.device)):
-                self._assign(tensor, _Origin(list(steps), output, version(tensor), blank))
+                self._assign(tensor, _Origin(list(entries), output, version(tensor), blank))
         return result
 
     def _expect_write(self, tensor: Tensor, invocation: Invocation) -> None:
@@ -130,20 +132,20 @@ class Tape:
             if invocation.traits.overwrites and tensor.nbytes == storage.nbytes():
                 origin.uninitialized = False
 
-    def _step(self, invocation: Invocation, states: generators.States, level: int) -> Step:
+    def _entry(self, invocation: Invocation, states: generators.States, level: int) -> Entry:
         refer = (
             _template if invocation.traits.ignores_values else functools.partial(self.refer_to, level=level)
         )
-        return Step(invocation.replacing(Tensor, refer), states)
+        return Entry(invocation.replacing(Tensor, refer), states)
 
     def _assign(self, tensor: Tensor, origin: _Origin) -> None:
         self._origins[tensor.untyped_storage()] = origin
-        for step in origin.steps:
-            step.add_output(origin.output, tensor)
+        for entry in origin.entries:
+            entry.add_output(origin.output, tensor)
 
 
 def _template(tensor: Tensor) -> Template:
-    return Template(Layout.of(tensor), tensor.device)
+    return Template(View.of(tensor), tensor.device)
 
 
 def _can_repeat(invocation: Invocation, operands: list[Tensor], written: list[Tensor]) -> bool:
@@ -164,7 +166,7 @@ def _can_repeat(invocation: Invocation, operands: list[Tensor], written: list[Te
 
 
 def _bytes_spanned(tensor: Tensor) -> int:
-    start, end = Layout.of(tensor).byte_range()
+    start, end = View.of(tensor).byte_range()
     return end - start
 
 

@@ -9,8 +9,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ..joint._torch import fakes as rewrite_glue
-from ..joint._torch import ops
+from ..joint import fakes, ops
 from ..lift import Lifted
 
 LEAST_ELEMENTS = 2**12
@@ -54,6 +53,6 @@ def _converted(graph: fx.Graph, source: fx.Node, dtype: torch.dtype) -> fx.Node:
 
 def _call(graph: fx.Graph, target: fx.node.Target, source: fx.Node, argument: object) -> fx.Node:
     node, value = graph.call_function(target, (source, argument)), source.meta["val"]
-    with rewrite_glue.faking([value, *value.shape]):
+    with fakes.faking([value, *value.shape]):
         node.meta["val"] = target(value, argument)
     return node

@@ -8,20 +8,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..joint._torch.ops import is_concatenation
+from ..joint import ops
 from ..lift import Lifted
-from ..planner import Schedule, Timeline
-from ..planner.kernel import Kernel
+from ..planner import Timeline
 
 
-def needing_copies(lifted: Lifted, schedule: Schedule) -> set[int]:
+def needing_copies(lifted: Lifted, timeline: Timeline) -> set[int]:
     """Their positions in the schedule."""
-    problem = lifted.problem
+    schedule = timeline.schedule
     targets = (getattr(lifted.op_nodes[index], "target", None) for index in schedule.order)
-    concats = [position for position, target in enumerate(targets) if is_concatenation(target)]
-    if not concats or not lifted.ruler.fused:
-        return set()
-    timeline = Kernel(problem).simulate(schedule.order)
+    concats = [at for at, target in enumerate(targets) if lifted.ruler.fused and ops.is_concatenation(target)]
     heights, copied = timeline.heights, set()
     for position in concats:
         in_place = heights + _change_in_place(lifted, timeline, position)
@@ -38,7 +34,7 @@ def _change_in_place(lifted: Lifted, timeline: Timeline, position: int) -> np.nd
     op, change = problem.ops[order[position]], np.zeros_like(timeline.heights)
     buffers, births, deaths = timeline.lives.T
     # A saved tensor is an input of the backward, and is copied in any case.
-    start = boundary if position > (boundary := order.index(problem.boundary)) else 0
+    start = timeline.boundary if position > timeline.boundary else 0
     is_live = (start < births) & (births <= position) & (position <= deaths)
     lives = timeline.lives[is_live & np.isin(buffers, (*op.reads, *op.writes))]
     if len(lives):

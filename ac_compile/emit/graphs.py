@@ -8,24 +8,25 @@ from typing import Any
 
 from torch import fx
 
-from ..inductor._torch.holding import mark_buffer, mark_copying
-from ..joint._torch import aot, ops, symbols
+from ..inductor import mark_buffer, mark_copying
+from ..joint import aot, ops, symbols
 from ..joint.kinds import Nature, draw_device
 from ..lift import Lifted
-from ..planner import Schedule, verify
+from ..planner import Timeline, verify
 from . import byte_masks, concats, replay
+from ._torch import finish_graphs, meta_when_saved
 from .snapshot import add_snapshot
 
 
-def emit(lifted: Lifted, schedule: Schedule) -> tuple[fx.GraphModule, fx.GraphModule]:
-    verify(lifted.problem, schedule)
-    return _Writer(lifted, schedule).write()
+def emit(lifted: Lifted, timeline: Timeline) -> tuple[fx.GraphModule, fx.GraphModule]:
+    verify(lifted.problem, timeline.schedule)
+    return _Writer(lifted, timeline).write()
 
 
 class _Writer:
-    def __init__(self, lifted: Lifted, schedule: Schedule) -> None:
-        self.lifted, self.facts, self.order = lifted, lifted.facts, schedule.order
-        self.runs = Counter(schedule.order)
+    def __init__(self, lifted: Lifted, timeline: Timeline) -> None:
+        self.lifted, self.facts, self.order = lifted, lifted.facts, timeline.schedule.order
+        self.runs = Counter(self.order)
         self.forward, self.backward = fx.Graph(), fx.Graph()
         self.graph = self.forward
         self.latest: dict[fx.Node, Any] = {}
@@ -35,7 +36,7 @@ class _Writer:
         self.kernel = 0
         """Goes up at each op that fuses with nothing."""
         self.byte_masks = byte_masks.worth_converting(lifted)
-        self.copying = concats.needing_copies(lifted, schedule)
+        self.copying = concats.needing_copies(lifted, timeline)
         self.states: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[fx.Node, fx.Node] = {}
         self.saved: dict[fx.Node, fx.Node] = {}
@@ -53,7 +54,7 @@ class _Writer:
         )
         self._bind_symbols()
         saved = list(self.saved.items())
-        return aot.finish_graphs(self.lifted.joint, self.forward, self.backward, outputs, gradients, saved)
+        return finish_graphs(self.lifted.joint, self.forward, self.backward, outputs, gradients, saved)
 
     def _add_inputs(self, placeholders: list[fx.Node]) -> None:
         for node in placeholders:
@@ -138,7 +139,7 @@ class _Writer:
             return constant
         if value not in self.saved:
             with self.backward.inserting_before():
-                self.saved[value] = _placeholder(self.backward, value.name, aot.meta_when_saved(value))
+                self.saved[value] = _placeholder(self.backward, value.name, meta_when_saved(value))
         return self.saved[value]
 
     def _bind_symbols(self) -> None:

@@ -12,14 +12,14 @@ import operator
 import torch
 from torch import fx
 
-from ..inductor._torch.calling import keep_strides
-from ..joint._torch import aot, ops
+from ..inductor import calling
+from ..joint import fakes, ops
 
 
 def record(draw: fx.Node, device: torch.device) -> tuple[fx.Node, fx.Node]:
     """Rewrites the graph's last node as a first run. Returns its result and the state."""
     graph, meta = draw.graph, draw.meta
-    state_value = aot.fake_like(aot.generator_state(device), meta["val"])
+    state_value = fakes.fake_like(fakes.generator_state(device), meta["val"])
     _wrap(draw, ops.run_and_save_rng_state)
     draw.meta = {"val": (state_value, meta["val"])}
     state = graph.create_node("call_function", operator.getitem, (draw, 0), name=f"{draw.name}_rng_state")
@@ -36,6 +36,6 @@ def _wrap(draw: fx.Node, wrapper: object, *leading: fx.Node) -> None:
     if not ops.is_builtin(draw.target):
         # Inside the wrapper, Inductor no longer sees that a custom op needs its inputs' strides.
         for source in draw.all_input_nodes:
-            keep_strides(source)
+            calling.keep_strides(source)
     draw.meta.pop("eager_input_vals", None)
     draw.target, draw.args = wrapper, (*leading, draw.target, *draw.args)

@@ -1,1 +1,38 @@
-"""What users call, wiring lift/, planner/, emit/ and compilers/ together."""
+"""One Dynamo graph: which plans exist for it, and compiling one.
+
+A `Frontier` holds the plans of one joint graph at one range of sizes. A `CompiledGraph` turns limits into
+`Code` whose read-back is within them. `backend`, `compile` and `explain` all go through these two.
+"""
+
+from ._torch.aot import compile_eagerly, run_as_it_is, uncached
+from ._torch.dynamo import borders_eager_checkpoint, with_own_cache
+from .caching import Code
+from .compiled import CompiledGraph, Source
+from .frontier import Frontier
+from .limits import AS_TAGGED, FASTEST, LEANEST, LOWEST, UNBUDGETED, Cost, Limits
+from .lowering import Setup
+from .pick import Pick
+from .ranges import Caps, Reach
+
+__all__ = [
+    "AS_TAGGED",
+    "FASTEST",
+    "LEANEST",
+    "LOWEST",
+    "UNBUDGETED",
+    "Caps",
+    "Code",
+    "CompiledGraph",
+    "Cost",
+    "Frontier",
+    "Limits",
+    "Pick",
+    "Reach",
+    "Setup",
+    "Source",
+    "borders_eager_checkpoint",
+    "compile_eagerly",
+    "run_as_it_is",
+    "uncached",
+    "with_own_cache",
+]

@@ -1,142 +1,172 @@
-"""Compiles one Dynamo graph until what was built is within the budget."""
+"""One Dynamo graph, compiled on as many plans as it is asked for.
+
+The planner's figures are exact when each op runs its own kernel, but only a model of Inductor. So what was
+built is read back, and if that is over the limits the graph is planned again, for as much less.
+"""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from torch import fx
 
-from ..inductor._torch import calling as inductor
-from ..inductor.build import Build, Step
-from ..joint._torch import aot, ops
-from ..partitioner import carry_out
+from ..budget import fits
+from ..joint.tags import warn_of_offloading
 from ..recording import log
-from ._torch.fallbacks import borders_eager_checkpoint
-from .caching import Outcome, announce_no_backward, environment_key, listening
-from .planning import Decision, Request, decide
+from ._torch.aot import uncached
+from .caching import Code
+from .frontier import Frontier
+from .frontiers import Frontiers
+from .limits import LOWEST, UNBUDGETED, Cost, Limits
+from .lowering import Lowering, Setup, Stop
+from .pick import Pick
+from .ranges import Caps, Reach
 
-# After each miss the next plan aims lower by the miss and this much more. Then comes the lowest.
-EXTRA_MARGINS = (0.005, 0.02, 0.06)
-EAGER_REGION = (
-    "A torch.utils.checkpoint region has a graph break, so it runs under torch's eager checkpointing, "
-    "outside the plan. That runs its Python twice: gradients are wrong if it updates state or draws from "
-    "a generator of its own. Remove the region and let a budget decide, or call ac_compile.checkpoint "
-    "outside torch.compile."
-)
-Decider = Callable[[fx.GraphModule, int, Request], Decision]
-
-
-@dataclass(frozen=True)
-class Compiled:
-    run: Callable[..., Any]
-    outcome: Outcome | None
-    """None for a graph with no backward."""
-
-    @property
-    def fits(self) -> bool:
-        plan = self.outcome.plan if self.outcome else None
-        return plan is None or plan.budget is None or plan.peak <= plan.budget
+T = TypeVar("T")
+RETRY_MARGINS = (0.005, 0.02, 0.06)
+"""Each try asks for less by the last miss and this much more. They grow fast, as each is a compilation."""
+WORTH_COMPILING = 0.002
+"""Of a graph's time: what another plan has to save over code that exists already."""
 
 
-def compile_graph(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    request: Request,
-    settings: dict[str, Any],
-    decider: Decider = decide,
-) -> Compiled:
-    """Returns the lowest plan if none fits. `settings` are Inductor's."""
-    if borders_eager_checkpoint(module, inputs):
-        warnings.warn(EAGER_REGION, stacklevel=2)
-    compiled = _compile_once(module, inputs, request, settings, decider)
-    for extra in (*EXTRA_MARGINS, None):
-        outcome = compiled.outcome
-        if outcome is None or compiled.fits or outcome.is_lowest:
-            break
-        plan = outcome.plan
-        log.debug(
-            "planned %d bytes, compiled %d, budget %d: planning again",
-            outcome.planned_peak,
-            plan.peak,
-            plan.budget,
+@dataclass
+class Source:
+    """A graph as Dynamo hands it to a backend, which compiles it while Dynamo waits."""
+
+    module: fx.GraphModule
+    inputs: Sequence[Any]
+
+    def lower(self, work: Callable[[fx.GraphModule, Sequence[Any]], T]) -> T:
+        return work(self.module, self.inputs)
+
+    def search(self, work: Callable[[], T]) -> T:
+        """Tiling runs ops on the graph's fake tensors, so a search needs the compiler's context too."""
+        return work()
+
+    def inspect(self, frontiers: Frontiers) -> None:
+        """Sees the joint graph once, before any search."""
+
+    def require(self, conditions: Sequence[Any]) -> None:
+        """Makes Dynamo compile again for sizes that fail them."""
+        for condition in conditions:
+            bool(condition)
+
+    def finish(self, code: Code, pick: Pick) -> Code:
+        """Sees what was compiled, unless it came from AOTAutograd's cache."""
+        return code
+
+
+class CompiledGraph:
+    """A plan's `cover` is the sizes that it holds for: a reach that Dynamo guards, or the caller's caps."""
+
+    def __init__(self, source: Source, setup: Setup) -> None:
+        self.source, self.setup = source, setup
+        self._frontiers: Frontiers | None = None
+        self._answers: dict[tuple[Limits, Reach | Caps], Code] = {}
+        self._built: dict[Pick, Code] = {}
+
+    def within(self, limits: Limits, cover: Reach | Caps) -> Code:
+        """Code whose read-back is within the limits, or else the lowest that there is."""
+        lowest = self._answers.get((LOWEST, cover))
+        if lowest and limits.peak <= lowest.cost.peak:
+            return lowest
+        if (limits, cover) not in self._answers:
+            self._answers[limits, cover] = self._compile_until_within(limits, cover)
+        return self._answers[limits, cover]
+
+    def unbudgeted(self, cover: Reach | Caps) -> Cost:
+        """What the graph really takes with no budget and no tags. No kernel is compiled to find out."""
+        if (UNBUDGETED, cover) not in self._answers:
+            self._answers[UNBUDGETED, cover] = Code()  # It stays, if there is no backward.
+            with suppress(Stop):
+                self._answers[UNBUDGETED, cover] = self._compile(
+                    UNBUDGETED, UNBUDGETED, cover, has_kernels=False
+                )
+        return self._answers[UNBUDGETED, cover].cost
+
+    def frontiers(self) -> Frontiers | None:
+        """Traces as far as the joint graph, if that has not been done. None if there is no backward."""
+
+        def stop(traced: Frontiers) -> Any:
+            self._adopt(traced)
+            raise Stop
+
+        if self._frontiers is None:
+            with uncached(), suppress(Stop):
+                self.source.lower(Lowering(self.setup, None, stop, has_kernels=False).run)
+        return self._frontiers
+
+    def costs(self, caps: Caps, ask: Callable[[Frontier], list[Pick]]) -> list[Cost]:
+        """Of the picks that `ask` names: as read back where they have been compiled, and else as planned."""
+        frontiers = self.frontiers()
+        assert frontiers is not None
+        picks = self.source.search(lambda: ask(frontiers.at(frontiers.range_of(caps))))
+        return [self._built[pick].cost if pick in self._built else Cost.of(pick.schedule) for pick in picks]
+
+    def _compile_until_within(self, limits: Limits, cover: Reach | Caps) -> Code:
+        asked = limits
+        code = self._code(limits, asked, cover)
+        for margin in (*RETRY_MARGINS, None):
+            if code.is_last_resort or limits.admit(code.cost):
+                break
+            log.debug("planned %s, compiled %s, for %s: planning again", code.planned, code.cost, limits)
+            asked = limits.last_resort(code.cost) if margin is None else _less(limits, asked, code, margin)
+            code = self._code(limits, asked, cover)
+        return code
+
+    def _code(self, limits: Limits, asked: Limits, cover: Reach | Caps) -> Code:
+        """What has been built for the same caps will do, if it is the planner's pick or as good."""
+        if not isinstance(cover, Reach) and (frontiers := self._frontiers):
+            pick, span = self.source.search(lambda: frontiers.pick(limits, asked, cover))
+            enough = pick.schedule.seconds * (1 + WORTH_COMPILING)
+            for earlier in frontiers.at(span).known():
+                code = self._built.get(earlier)
+                if code and (
+                    earlier.is_like(pick) or (limits.admit(code.cost) and code.cost.seconds <= enough)
+                ):
+                    return code
+        return self._compile(limits, asked, cover)
+
+    def _compile(self, limits: Limits, asked: Limits, cover: Reach | Caps, has_kernels: bool = True) -> Code:
+        picks = []
+
+        def decide(traced: Frontiers) -> tuple[Pick, Code]:
+            pick, code = self._adopt(traced).plan(limits, asked, cover)
+            self.source.require(pick.conditions)
+            picks.append(pick)
+            return pick, code
+
+        code = self.source.lower(Lowering(self.setup, (limits, asked, cover), decide, has_kernels).run)
+        if picks and has_kernels:
+            code = self._built[picks[-1]] = self.source.finish(code, picks[-1])
+        return code
+
+    def _adopt(self, traced: Frontiers) -> Frontiers:
+        """Keeps the searches made on an earlier trace, if this one is the same."""
+        if (earlier := self._frontiers) is None:
+            warn_of_offloading(traced.joint.graph.nodes)
+            self.source.inspect(traced)
+        # Each trace gives a data-dependent size a new symbol.
+        elif all(dim.hint is not None for dim in traced.call.dims) and str(earlier.joint.graph) == str(
+            traced.joint.graph
+        ):
+            return earlier
+        self._frontiers = traced
+        return traced
+
+
+def _less(limits: Limits, asked: Limits, missed: Code, margin: float) -> Limits:
+    def below(name: str) -> int:
+        limit, before, planned, built = (
+            getattr(each, name) for each in (limits, asked, missed.planned, missed.cost)
         )
-        margin = 1 - outcome.planned_peak / plan.peak + (extra or 0)
-        request = replace(
-            request, margin=max(margin, request.margin + (extra or 0)), last_resort=extra is None
+        return (
+            before
+            if fits(built, limit)
+            else max(int(min(before, limit * planned / built) - limit * margin), 1)
         )
-        compiled = _compile_once(module, inputs, request, settings, decider)
-        if compiled.outcome is not None:
-            spent = plan.solve_seconds + compiled.outcome.plan.solve_seconds
-            compiled.outcome.plan = replace(compiled.outcome.plan, solve_seconds=spent)
-    return compiled
 
-
-def _compile_once(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    request: Request,
-    settings: dict[str, Any],
-    decider: Decider,
-) -> Compiled:
-    partition = _Partition(request, decider, _saved_shares(module))
-    with listening() as heard:
-
-        def correct(peak: int, held: int) -> None:
-            outcome = heard[-1]
-            assert outcome is not None
-            plan = outcome.plan
-            outcome.plan = replace(plan, peak=peak, budget=peak if request.budget.lowest else plan.budget)
-            outcome.held = held
-
-        def no_backward() -> None:
-            aot.attach_to_cache_entry(announce_no_backward())
-
-        def build() -> Callable[..., Any]:
-            if request.target.fused:
-                inner = Build(lambda: partition.step, correct, no_backward)
-                return inductor.compile_with(module, inputs, partition, inner, settings)
-            return aot.compile_eagerly(module, inputs, partition, no_backward)
-
-        run = build()
-        if not heard:  # The code came from a cache entry that has lost its plan, so nobody has checked it.
-            with aot.uncached():
-                run = build()
-    return Compiled(run, heard[-1] if heard else None)
-
-
-def _saved_shares(module: fx.GraphModule) -> list[float]:
-    """torch's cache key has the first op's alone."""
-    return [aot.saved_share(node) for node in ops.all_nodes(module.graph)]
-
-
-class _Partition(aot.PartitionerBase):
-    step: Step
-
-    def __init__(self, request: Request, decider: Decider, shares: list[float]) -> None:
-        self.request, self.decider, self.shares = request, decider, shares
-
-    def __call__(
-        self, joint: fx.GraphModule, joint_inputs: Sequence[object], *, num_fwd_outputs: int, **_: Any
-    ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        decision = self.decider(joint, num_fwd_outputs, self.request)
-        forward, backward = carry_out(joint, decision)
-        lifted, problem = decision.choice.lifted, decision.choice.lifted.problem
-        self.step = Step(
-            lifted.ruler.sizes,
-            lifted.ruler.device,
-            saved=tuple(aot.saved_inputs(forward.graph, backward.graph, num_fwd_outputs)),
-            incoming=problem.size_of(problem.ops[problem.boundary].writes),
-            handover=problem.ops[-1].scratch,
-            channels_last=lifted.ruler.channels_last,
-            version=environment_key(),
-        )
-        return forward, backward
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Partition:
-        return self  # Inductor copies its settings, and `step` holds a whole ShapeEnv.
-
-    def uuid(self) -> str:
-        return f"{environment_key()} {self.request} {self.shares}"
+    return Limits(below("peak"), below("held"))

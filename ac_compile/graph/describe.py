@@ -1,4 +1,4 @@
-"""Puts a choice into words: its Plan, and the error when it is over the budget."""
+"""Puts a pick into the user's terms: its Plan, and the names of its tensors."""
 
 from __future__ import annotations
 
@@ -7,20 +7,18 @@ from collections.abc import Iterable
 from torch import fx
 
 from ..cost.calls import Layout
-from ..errors import BudgetError
-from ..joint._torch import ops
-from ..joint._torch.ops import base_of
+from ..joint import base_of, ops
 from ..joint.names import module_name, op_name, source_line
 from ..lift import Lifted
-from ..plan import Plan, TensorInfo, format_bytes, tensor_table
+from ..plan import Plan, TensorInfo
 from ..planner import Kind
-from .frontier import Choice
+from .pick import Pick
 
 
-def describe(choice: Choice, budget: int | None, notes: list[str], fastest_seconds: float | None) -> Plan:
-    lifted, schedule, problem = choice.lifted, choice.schedule, choice.lifted.problem
-    timeline = choice.planner.kernel.simulate(schedule.order)
-    boundary = schedule.order.index(problem.boundary)
+def describe(pick: Pick, notes: tuple[str, ...], fastest_seconds: float | None, solve_seconds: float) -> Plan:
+    """A graph knows of no budget. Whoever does puts it in."""
+    lifted, schedule, problem, timeline = pick.lifted, pick.schedule, pick.lifted.problem, pick.timeline
+    boundary = timeline.boundary
     read_later = {buffer for op in schedule.order[boundary + 1 :] for buffer in problem.ops[op].reads}
     ran: set[int] = set()
     repeated: list[int] = []
@@ -40,14 +38,14 @@ def describe(choice: Choice, budget: int | None, notes: list[str], fastest_secon
         fastest_seconds = min(sum(op.seconds for op in problem.ops), schedule.seconds)
     return Plan(
         peak=schedule.peak,
-        budget=budget,
-        solve_seconds=0.0,
+        budget=None,
+        solve_seconds=solve_seconds,
         slowdown=schedule.seconds / fastest_seconds if fastest_seconds else 1.0,
         saved=tensor_infos(lifted, saved),
         recomputed=tensor_infos(lifted, repeated),
-        at_peak=tensor_infos(lifted, timeline.live_at(int(timeline.heights.argmax()))),
-        tiled=choice.tiled,
-        notes=(*choice.notes, *notes),
+        at_peak=tensor_infos(lifted, timeline.at_peak()),
+        tiled=pick.tiled,
+        notes=notes,
     )
 
 
@@ -79,15 +77,3 @@ def name_buffers(lifted: Lifted, buffers: Iterable[int]) -> dict[int, TensorInfo
 def gradient_nodes(lifted: Lifted) -> set[fx.Node]:
     """The nodes whose memory the step leaves behind as gradients."""
     return set(map(base_of, lifted.facts.differentiated.values()))
-
-
-def budget_error(lowest: Plan) -> BudgetError:
-    assert lowest.budget is not None
-    lines = [
-        f"A budget of {format_bytes(lowest.budget)} ({lowest.budget} bytes) cannot be met: the lowest "
-        f"peak found is {format_bytes(lowest.peak)} ({lowest.peak} bytes). Held at that peak:",
-        *tensor_table(lowest.at_peak),
-        *(f"Note: {note}." for note in lowest.notes),
-        f'Use budget={lowest.peak} or more, budget="min", or a smaller batch.',
-    ]
-    return BudgetError("\n".join(lines), lowest.peak)

@@ -1,192 +1,135 @@
-"""Which version of a joint graph to run, and on which schedule."""
+"""The plans of one joint graph at one range of sizes.
+
+A limit on the peak goes to the `Contest` of tilings. A limit on what is held between the passes is then put
+on the winner, as ballast at the boundary. Every answer is kept, and may serve a later question.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import time
 from functools import cached_property
 
-import torch
 from torch import fx
 
-from .. import tiling as rewrite
-from ..joint._torch.symbols import Sizes
-from ..lift import Lifted, Tags, Target, lift
-from ..planner import Planner, Schedule
-from ..tiling.bounds import TileSizes, guardable_sizes
+from ..joint import Sizes, Tags, aot
+from ..lift import Target, lift
+from ..planner import Kind, Planner
+from .contest import Contest
+from .limits import AS_TAGGED, FASTEST, LEANEST, LOWEST, UNBUDGETED, UNLIMITED, Limits
+from .pick import Pick
 
-GLANCE = 0.15
-"""The effort spent on each version, before the best gets the full search."""
-WORTH_IT = 0.02
-"""A version with more tiles must be this much better: it takes longer to compile, and rounds differently."""
-ROOMY = 2
-"""With a budget of this many times what its largest op needs, smaller tiles would not help a version."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    lifted: Lifted
-    planner: Planner
-    schedule: Schedule
-    tiled: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    conditions: tuple[torch.SymBool, ...] = ()
-    is_rewritten: bool = False
-
-    @classmethod
-    def as_written(cls, lifted: Lifted) -> Choice:
-        """With no budget: one cut between the passes."""
-        planner = Planner(lifted.problem)
-        return cls(lifted, planner, planner.classic)
-
-    def on(self, schedule: Schedule) -> Choice:
-        """With a schedule that was found for a variant of its problem."""
-        return replace(self, schedule=self.planner.kernel.simulate(schedule.order).schedule)
-
-    def guard(self) -> None:
-        """Makes Dynamo compile again for a size too short to fill the tiles."""
-        for condition in self.conditions:
-            bool(condition)
+# A spread has this many steps from the leanest plan to the fastest, and from the lowest. It only has to say
+# roughly where each call's share of a budget lies, so its searches are short.
+HELD_LEVELS, PEAK_LEVELS, SPREAD_EFFORT = 8, 4, 0.25
+WORTH_HOLDING_LESS = 0.1
+"""Of what is held. Running more of the forward again is not worth a smaller gain."""
+MOST_OFF_THE_PEAK = 0.8
+"""Of what is usually saved, under PyTorch's own budget. The rest would take several more forwards."""
 
 
-class _Version:
-    """The graph as it was traced, or one rewrite of it."""
-
-    def __init__(self, lifted: Lifted, effort: float, candidate: rewrite.Candidate | None = None) -> None:
-        self.lifted, self.candidate = lifted, candidate
-        self.planner = Planner(lifted.problem, effort)
-        self.glance = Planner(lifted.problem, effort * GLANCE)
-
-    def seconds_in_parts(self, parts: int, budget: int) -> float | None:
-        """A forecast for the step run on this many parts of the batch, each with the budget to itself."""
-        problem, profile = self.lifted.problem, self.lifted.ruler.profile
-        gradients = problem.size_of(problem.ops[-1].reads)
-        room = parts * (budget - gradients)
-        if room < self.glance.bound or (found := self.glance.attempt(room)).peak > room:
-            return None
-        adding_up = 2 * gradients / profile.bandwidth
-        return found.seconds + (parts - 1) * (len(found.order) * profile.launch + adding_up)
-
-
-class _Race:
-    """The best of the versions glanced at so far. They enter from the mildest on."""
-
-    def __init__(self, budget: int, ideal_seconds: float) -> None:
-        self.budget, self.ideal_seconds = budget, ideal_seconds
-        self.best: tuple[_Version, Schedule] | None = None
-        self.is_won = False
-
-    def enter(self, version: _Version) -> None:
-        if version.glance.bound > self.budget:
-            return
-        found = version.glance.attempt(self.budget)
-        if found.peak > self.budget:
-            return
-        if self.could_lose_to(found.seconds):
-            self.best = version, found
-        repeats_nothing = version.candidate is not None and found is version.glance.fastest
-        self.is_won = repeats_nothing or not self.could_lose_to(self.ideal_seconds)
-
-    def could_lose_to(self, seconds: float) -> bool:
-        return self.best is None or seconds < (1 - WORTH_IT) * self.best[1].seconds
-
-
-class Chooser:
-    """Choices for one joint graph at one set of sizes. The same question gets the same answer."""
-
+class Frontier:
     def __init__(
-        self, joint: fx.GraphModule, num_fwd_outputs: int, sizes: Sizes, target: Target, tiling: bool
+        self, joint: fx.GraphModule, num_fwd_outputs: int, sizes: Sizes, target: Target, may_tile: bool
     ) -> None:
-        self.joint, self.num_fwd_outputs, self.sizes, self.target = joint, num_fwd_outputs, sizes, target
-        self.tiling = tiling
-        self.lifted = lift(joint, num_fwd_outputs, sizes, target, Tags.HINTS)
-        self._untiled = _Version(self.lifted, effort=1.0)
-        self.planner = self._untiled.planner
-        self._tiled: dict[int, _Version] = {}
+        self._graph, self._may_tile = (joint, num_fwd_outputs, sizes, target), may_tile
+        self._picks: dict[Limits, Pick] = {}
+        self.solve_seconds = 0.0
+
+    def within(self, limits: Limits) -> Pick:
+        """The fastest plan found within them. If there is none, that of their last resort."""
+        if limits not in self._picks:
+            start, before = time.perf_counter(), self.solve_seconds
+            found = self._search(limits)
+            self._picks[limits] = found if limits == UNBUDGETED else _as_annotated(found)
+            self.solve_seconds = before + time.perf_counter() - start
+        return self._picks[limits]
+
+    def spread(self, is_last: bool) -> list[Pick]:
+        """From the fastest to the lowest. What a step's last call holds is in no other call's way."""
+        high, low = (self.within(limits).schedule for limits in (FASTEST, LOWEST))
+        asked = [FASTEST, LOWEST, *(Limits(peak) for peak in _between(low.peak, high.peak, PEAK_LEVELS))]
+        if not is_last:
+            least = self.within(LEANEST).schedule.held
+            asked += LEANEST, *(Limits(held=held) for held in _between(least, high.held, HELD_LEVELS))
+        return list(map(self.within, asked))
+
+    def known(self) -> list[Pick]:
+        return list(self._picks.values())
 
     @cached_property
-    def lowest(self) -> Choice:
-        version = self._lowest_version
-        found = [version.planner.lowest, *([version.glance.lowest] if self._candidates else [])]
-        return self._choice(version, min(found, key=lambda schedule: schedule.peak))
+    def contest(self) -> Contest:
+        return Contest(*self._graph, self._may_tile)
 
-    def within(self, budget: int) -> Choice:
-        """The fastest choice within the budget, or `lowest` if there is none."""
-        fastest = self.planner.fastest
-        is_ideal = fastest.peak <= budget and self.lifted.paging_seconds <= WORTH_IT * fastest.seconds
-        if is_ideal or not self._candidates:
-            found = self.planner.within(budget)
-            return self._choice(self._untiled, found) if found.peak <= budget else self.lowest
-        if best := self._best_at_a_glance(budget):
-            version, glanced = best
-            found = version.planner.attempt(budget)
-            is_better = found.peak <= budget and found.seconds <= glanced.seconds
-            return self._choice(version, found if is_better else glanced)
-        if self.lowest.schedule.peak >= budget:
-            return self.lowest
-        found = self._lowest_version.planner.within(budget)
-        return self._choice(self._lowest_version, found) if found.peak <= budget else self.lowest
+    def _search(self, limits: Limits) -> Pick:
+        if limits.tags is not Tags.HINTS:
+            lifted = lift(*self._graph, limits.tags)
+            planner = Planner(lifted.problem)
+            return Pick(lifted, planner, planner.classic)
+        if limits == LOWEST:
+            # The user's own regions are a schedule too, and the search may not have met it.
+            tagged = [self.within(AS_TAGGED)] if self.contest.lifted.facts.has_tags else []
+            return min([self.contest.lowest, *tagged], key=lambda pick: pick.schedule.peak)
+        if limits == LEANEST:
+            return _leanest(self.within(LOWEST))
+        found = self.contest.within(limits.peak) if limits.held == UNLIMITED else self._holding(limits)
+        if not limits.admit(found.schedule):
+            found = self.within(limits.last_resort(found.schedule))
+        earlier = (pick for asked, pick in self._picks.items() if asked.tags is Tags.HINTS)
+        fitting = (pick for pick in (found, *earlier) if limits.admit(pick.schedule))
+        return min(fitting, key=lambda pick: pick.schedule.seconds, default=found)
 
-    @cached_property
-    def _candidates(self) -> list[rewrite.Candidate]:
-        if not self.tiling:
-            return []
-        return rewrite.candidates(
-            self.joint, self.num_fwd_outputs, self.sizes, guardable_sizes(self.joint.graph), self.target.fused
-        )
+    def _holding(self, limits: Limits) -> Pick:
+        pick = self.within(Limits(limits.peak))
+        if limits.admit(pick.schedule):
+            return pick
+        peak = min(limits.peak, pick.schedule.peak + _passing_through(pick))
+        effort = SPREAD_EFFORT if limits.peak == UNLIMITED else 1.0
+        return pick.on(pick.holding(peak, limits.held, effort).attempt(peak))
 
-    def _version(self, index: int) -> _Version:
-        if index not in self._tiled:
-            candidate, sizes = self._candidates[index], TileSizes(self.sizes, self.joint.graph)
-            lifted = lift(candidate.build(), self.num_fwd_outputs, sizes, self.target, Tags.HINTS)
-            # As many steps of search as the untiled graph gets, however many ops the tiles add.
-            effort = min(1.0, len(self.lifted.problem.ops) / len(lifted.problem.ops))
-            self._tiled[index] = _Version(lifted, effort, candidate)
-        return self._tiled[index]
 
-    def _best_at_a_glance(self, budget: int) -> tuple[_Version, Schedule] | None:
-        """Building a candidate takes longer than searching it, so none is built that could hardly win."""
-        race = _Race(budget, self.planner.fastest.seconds - self.lifted.paging_seconds)
-        blocks = [index for index, candidate in enumerate(self._candidates) if candidate.step_tiles == 1]
-        steps = [index for index, candidate in enumerate(self._candidates) if candidate.step_tiles > 1]
-        race.enter(version := self._untiled)
-        # Tiling the step tiles its blocks too.
-        for index in blocks[: 1 if steps else None]:
-            if race.is_won or (race.best and version.candidate and budget >= ROOMY * version.glance.bound):
-                break
-            race.enter(version := self._version(index))
-        for index in [] if race.is_won else self._promising(steps, version, race):
-            if not race.is_won:
-                race.enter(self._version(index))
-        for index in (*steps, *blocks):
-            if race.best is None:
-                race.enter(self._version(index))
-        return race.best
+def _leanest(lowest: Pick) -> Pick:
+    """Holds next to nothing but its outputs. Running the forward again beside them may raise the peak."""
+    outputs = sum(buffer.size for buffer in lowest.lifted.problem.buffers if buffer.kind is Kind.OUTPUT)
+    best = lowest
+    for extra in (0, _passing_through(lowest)):
+        if best.schedule.held > outputs * (1 + WORTH_HOLDING_LESS):
+            peak = lowest.schedule.peak + extra
+            found = lowest.on(lowest.holding(peak, outputs, 2 * SPREAD_EFFORT).within(peak))
+            if found.schedule.held < best.schedule.held * (1 - WORTH_HOLDING_LESS):
+                best = found
+    return best
 
-    def _promising(self, steps: list[int], whole: _Version, race: _Race) -> list[int]:
-        """The fewest tiles of the step that are forecast to be nearly best. With no forecast, all."""
-        forecasts = {i: whole.seconds_in_parts(self._candidates[i].step_tiles, race.budget) for i in steps}
-        known = {index: seconds for index, seconds in forecasts.items() if seconds is not None}
-        if not known:
-            return steps
-        least = min(known.values())
-        near = [index for index, seconds in known.items() if (1 - WORTH_IT) * seconds <= least]
-        # Packed masks and tiled blocks are not in the forecast, so any gain at all is worth a look.
-        return near[:1] if race.best is None or least < race.best[1].seconds else []
 
-    @cached_property
-    def _lowest_version(self) -> _Version:
-        """Of the finest that tiles blocks, the finest that tiles the step, and the untiled graph."""
-        finest = {candidate.step_tiles > 1: index for index, candidate in enumerate(self._candidates)}
-        if not finest:
-            return self._untiled
-        best = min(map(self._version, finest.values()), key=lambda version: version.glance.lowest.peak)
-        to_beat, untiled = best.glance.lowest.peak / (1 - WORTH_IT), self._untiled.glance
-        return self._untiled if untiled.bound <= to_beat and untiled.lowest.peak <= to_beat else best
+def _as_annotated(pick: Pick) -> Pick:
+    """Honours `activation_memory_budget`, global or for a region: the share of the saved bytes to keep.
 
-    def _choice(self, version: _Version, schedule: Schedule) -> Choice:
-        notes = rewrite.notes(self.joint, self.num_fwd_outputs, self.sizes) if self.tiling else ()
-        tiled = version.candidate.regions if version.candidate else ()
-        conditions = version.candidate.conditions if version.candidate else ()
-        return Choice(
-            version.lifted, version.planner, schedule, tiled, notes, conditions, bool(version.candidate)
-        )
+    The peak comes down by as much, or the backward could make everything again at once. It never goes up.
+    """
+    problem, schedule = pick.lifted.problem, pick.schedule
+    shares = [aot.saved_share(node) for node in pick.lifted.buffer_nodes]
+    if min(shares, default=1) >= 1:
+        return pick
+    usual = pick.on(pick.planner.classic)
+    saved = {
+        buffer: pick.planner.simulator.sizes[buffer]
+        for buffer in usual.timeline.held_across(usual.timeline.boundary)
+        if problem.buffers[buffer].kind is Kind.TEMPORARY and not problem.ops[problem.producers[buffer]].once
+    }
+    dropped = int(sum(size * (1 - shares[buffer]) for buffer, size in saved.items()))
+    peak = usual.schedule.peak - min(dropped, int(MOST_OFF_THE_PEAK * sum(saved.values())))
+    wished = Limits(min(max(peak, pick.planner.bound), schedule.peak), usual.schedule.held - dropped)
+    if wished.admit(schedule):
+        return pick
+    found = pick.on(pick.holding(wished.peak, wished.held).within(wished.peak))
+    return found if found.schedule.peak <= schedule.peak else pick
+
+
+def _passing_through(pick: Pick) -> int:
+    """The bytes of the outputs and their gradients."""
+    problem = pick.lifted.problem
+    boundary = problem.ops[problem.boundary]
+    return problem.size_of(boundary.reads) + problem.size_of(boundary.writes)
+
+
+def _between(low: int, high: int, levels: int) -> list[int]:
+    return [low + (high - low) * level // levels for level in range(1, levels) if high > low]

@@ -1,1 +1,7 @@
-"""What a compiler does with the graphs that we emit: what it fuses, and what memory it needs."""
+"""What Inductor fuses, holding it to a plan, and reading the true peak back from the code that it writes."""
+
+from ._torch import calling
+from ._torch.holding import mark_buffer, mark_copying
+from .build import Build
+
+__all__ = ["Build", "calling", "mark_buffer", "mark_copying"]

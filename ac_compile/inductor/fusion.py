@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..joint._torch import ops
+from ..joint import ops
 from ._torch.calling import has_lowering
 
 # Inductor has lowerings for these, but they call a library or a template.

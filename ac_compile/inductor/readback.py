@@ -14,8 +14,7 @@ from torch import fx
 from ..cost.calls import Call, Layout
 from ..cost.devices import profile_of
 from ..cost.scratch import probe
-from ..joint._torch import ops
-from ..joint._torch.symbols import Sizes
+from ..joint import Sizes, ops
 from ..planner import Part, most_bytes
 from ._torch.wrapper import Extent
 
@@ -61,8 +60,7 @@ class Ledger:
             self._bind(name, {f"saved {storage}": size for storage, size in storages.items()})
 
     def allocate(self, name: str, extent: Extent) -> None:
-        place = self.sizes.part_of(extent.shape)
-        self._bind(name, {name: (self._bytes(extent), Part(*place) if place else None)})
+        self._bind(name, {name: (self._bytes(extent), self.sizes.part_of(extent.shape))})
 
     def alias(self, name: str, others: list[str]) -> None:
         self._bind(name, {s: size for other in others for s, size in self.holds.get(other, {}).items()})
@@ -85,12 +83,12 @@ class Ledger:
             extra = max(self.inner_peaks, default=0)
         self.scratch = max(self.scratch, extra + probe(self._as_compiled(call, inputs), self.device).scratch)
 
-    def step(self) -> None:
+    def end_line(self) -> None:
         self.heights.append(most_bytes((size, part) for part, size in self.held.items()) + self.scratch)
         self.scratch = 0
 
     def finish(self, outputs: list[str | None]) -> str:
-        self.step()
+        self.end_line()
         self.profile = np.array(self.heights)
         self.peak = max(self.heights)
         if self.is_inner:

@@ -16,6 +16,8 @@ import torch
 from torch import fx
 
 from ._torch import aot, ops
+from .kinds import is_random
+from .nodes import producer
 from .passes import ancestors
 
 SELECTIONS = frozenset({
@@ -77,8 +79,7 @@ def _steers(result: fx.Node, name: str, is_exact: bool) -> bool:
         return False
     if not _is_discrete(dtype := tensors[0].dtype):
         return not is_exact and name in ROUNDINGS and ops.name_of(result.target) in ROUNDINGS
-    op = result.args[0] if ops.is_element(result) else result
-    makes_codes = name in CASTS or "max_pool" in name or not ops.is_builtin(op.target)
+    makes_codes = name in CASTS or "max_pool" in name or not ops.is_builtin(producer(result).target)
     return (makes_codes and dtype != torch.bool) or (not is_exact and (makes_codes or name in THRESHOLDS))
 
 
@@ -93,9 +94,9 @@ def _reading_computed_numbers(nodes: list[fx.Node]) -> Iterator[fx.Node]:
         reads_computed = not computed.isdisjoint(sources)
         if reads_computed and not is_alias:
             yield node
-        if _has_numbers(node) and (not numbers.isdisjoint(sources) or "rand" in name):
+        if _has_numbers(node) and (not numbers.isdisjoint(sources) or is_random(node)):
             numbers.add(node)
-            if reads_computed or (not is_alias and "rand" not in name):
+            if reads_computed or (not is_alias and not is_random(node)):
                 computed.add(node)
 
 

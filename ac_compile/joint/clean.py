@@ -50,16 +50,12 @@ def _merge_duplicates(graph: fx.Graph) -> None:
     seen: dict[Any, fx.Node] = {}
     for node in graph.nodes:
         is_element = node.target is operator.getitem
-        if is_element or (_can_merge(node) and returned.isdisjoint((node, *_elements(node)))):
-            place = aot.traced_in_backward(node), node.meta.get("recompute"), node.meta.get("ac_graph_id")
+        if is_element or (_can_merge(node) and returned.isdisjoint((node, *ops.results_of(node)))):
+            place = aot.traced_in_backward(node), *map(node.meta.get, aot.CHECKPOINT_TAGS)
             key = node.target, _frozen(node.args), _frozen(tuple(node.kwargs.items())), is_element or place
             if (first := seen.setdefault(key, node)) is not node:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)
-
-
-def _elements(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if user.target is operator.getitem]
 
 
 def _can_merge(node: fx.Node) -> bool:

@@ -41,20 +41,35 @@ def nature_of(node: fx.Node) -> Nature:
     if not ops.is_operator(target):
         is_arithmetic = isinstance(node.meta.get("val"), (*symbols.SYMBOLIC, int, float))
         return Nature.PURE if is_arithmetic else Nature.EFFECT
-    arguments = ops.named_arguments(node)
-    if arguments.get("generator") is not None:
+    if "generator" in ops.parameters(target) and ops.named_arguments(node)["generator"] is not None:
         return Nature.EFFECT  # Only the default generator's state is saved.
     if not ops.is_builtin(target):
         return Nature.UNKNOWN
     name = ops.name_of(target)
-    if not target._schema.returns or "assert" in name:
+    if not ops.has_results(target) or "assert" in name:
         return Nature.EFFECT
-    if torch.Tag.nondeterministic_seeded not in target.tags and "generator" not in arguments:
+    # An attention's backward draws again from the seed that its forward returned.
+    if not is_random(node) or ops.is_inductor_draw(target) or ("attention" in name and "backward" in name):
         return Nature.PURE
-    if arguments.get("dropout_p") == 0 or ("attention" in name and "backward" in name):
-        return Nature.PURE  # Attention is tagged random whether it draws or not.
     # Inductor's seeds are a few bytes: saving them makes all its draws pure. RNNs keep hidden state.
     return Nature.EFFECT if name.startswith("inductor_") or "rnn" in name else Nature.DRAW
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether its result depends on a generator or a seed, and on each element's place in the tensor."""
+    if not ops.is_builtin(target := node.target):
+        return False
+    if "dropout_p" in (parameters := ops.parameters(target)):  # Attention is tagged random even without.
+        return ops.named_arguments(node)["dropout_p"] != 0
+    is_seeded = torch.Tag.nondeterministic_seeded in target.tags or "generator" in parameters
+    return is_seeded or ops.is_inductor_draw(target)
+
+
+def is_movable(node: fx.Node) -> bool:
+    """Whether a rewrite may move it, copy it or drop it: only its inputs decide what it gives."""
+    if node.op in ("placeholder", "output") or symbols.binds_unbacked(node) or aot.is_bound_to_its_pass(node):
+        return False
+    return not ops.is_higher_order(node.target) and not is_random(node) and nature_of(node) is Nature.PURE
 
 
 def _nature_of_subgraphs(node: fx.Node) -> Nature:

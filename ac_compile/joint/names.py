@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import re
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from itertools import islice
 import torch
 from torch import fx
 
-from ._torch import aot
+from ._torch import aot, ops
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LIBRARIES = tuple(
@@ -29,7 +28,7 @@ _PLAIN_NAMES = {"to_copy": "cast", "convert_element_type": "cast"}
 
 def op_name(node: fx.Node) -> str:
     """The op as the model called it, not the piece that it was decomposed into."""
-    while node.target is operator.getitem:
+    while ops.is_element(node):
         node = node.args[0]
     if node.op == "placeholder":
         return "incoming gradient" if "tangents" in node.name else "copy of an input"

@@ -54,6 +54,22 @@ def descendants(nodes: Iterable[fx.Node], roots: Iterable[fx.Node]) -> set[fx.No
     return found
 
 
+def written_bases(node: fx.Node) -> list[fx.Node]:
+    bases = []
+    for target in ops.written_arguments(node):
+        while ops.is_mutating((target := base_of(target)).target):
+            target = target.args[0]
+        bases.append(target)
+    return bases
+
+
+def is_epilogue(write: fx.Node) -> bool:
+    """AOTAutograd ends each pass by copying new values into inputs; nothing reads the results."""
+    is_copy = write.target is torch.ops.aten.copy_.default
+    is_unread = all(user.op == "output" or ops.is_mutating(user.target) for user in write.users)
+    return is_copy and is_unread and all(base.op == "placeholder" for base in written_bases(write))
+
+
 def _is_rewritten_later(output: fx.Node) -> bool:
     return bool(aot.traced_in_backward(output)) and (
         ops.is_mutating(output.target) or aot.was_written_in_place(output)

@@ -57,6 +57,11 @@ def insists_on_recomputing(node: fx.Node) -> bool:
     return _policy(node) == "MUST_RECOMPUTE"
 
 
+def is_binding(node: fx.Node) -> bool:
+    """Whether its policy holds under a budget too."""
+    return _policy(node).startswith("MUST")
+
+
 def _policy(node: fx.Node) -> str:
     return getattr(node.meta.get("recompute"), "name", "")
 

@@ -10,8 +10,7 @@ from torch import fx
 from ..cost.calls import Call, Layout
 from ..cost.times import bytes_read
 from ..inductor.fusion import is_elementwise
-from ..joint._torch import ops
-from ..joint._torch.ops import base_of
+from ..joint import base_of, ops
 from ..joint.tags import Wish
 from ..planner import Buffer, Kind
 from .facts import Facts

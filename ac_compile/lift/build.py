@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from ..cost.calls import Call
-from ..cost.devices import Profile, profile_of
+from ..cost.devices import Profile, main_device, profile_of
 from ..cost.times import compute_seconds, inner_seconds, loop_length
-from ..inductor._torch.calling import prefers_channels_last
+from ..inductor import calling
 from ..inductor.fusion import is_elementwise, is_fusible
-from ..joint._torch import aot, ops
-from ..joint._torch.symbols import Sizes
+from ..joint import Sizes, aot, fakes, ops
 from ..joint.kinds import Nature, draw_device
 from ..joint.tags import Tags, Wish
 from ..planner import Buffer, Kind, Op, Problem
@@ -22,7 +21,7 @@ from .buffers import Buffers, Reads
 from .derived import broadcast_nodes, drawn_masks, folded_nodes, free_nodes
 from .facts import Facts
 from .layouts import real_layouts
-from .memory import Ruler, main_device
+from .memory import Ruler
 
 # Enough to decide between otherwise equal repeats.
 TIE_BREAK = {Wish.PREFER_RECOMPUTE: 0.999, Wish.PREFER_SAVE: 1.001}
@@ -66,9 +65,9 @@ class Lifted:
 
 def lift(joint: fx.GraphModule, num_fwd_outputs: int, sizes: Sizes, target: Target, tags: Tags) -> Lifted:
     facts = Facts(joint.graph, num_fwd_outputs, tags, target.replays, target.is_exact)
-    device = main_device(joint.graph)
+    device = main_device(tensor for node in facts.nodes for tensor in ops.tensors_of(node))
     known = real_layouts(facts.nodes, sizes, device) if target.probes and not target.fused else {}
-    channels_last = target.fused and prefers_channels_last(joint)
+    channels_last = target.fused and calling.prefers_channels_last(joint)
     ruler = Ruler(
         sizes, device, target.profile or profile_of(device), target.fused, channels_last, target.probes, known
     )
@@ -154,7 +153,7 @@ class _Builder:
         # An element of a tuple that nothing reads is freed at once.
         scratch = ruler.scratch(node, call) + max(ruler.node(node) - sum(map(ruler.node, results)), 0)
         if repeats and facts.nature[node] is not Nature.PURE:
-            state = ruler.tensor(aot.generator_state(draw_device(node)))
+            state = ruler.tensor(fakes.generator_state(draw_device(node)))
             writes.append(buffers.add(Buffer(state, Kind.REPLAY_STATE), node))
             scratch += state
         after: tuple[int, ...] = (self.boundary,) if self._stays_in_backward(node, results, reads) else ()
@@ -226,7 +225,7 @@ class _Builder:
         if self.facts.nature[node] is not Nature.PURE:
             return False
         calls = (self.calls[member] for member in (node, *reads.folded))
-        return all(is_elementwise(call.target) and "inductor_rand" not in call.name for call in calls)
+        return all(is_elementwise(call.target) and not ops.is_inductor_draw(call.target) for call in calls)
 
     def _with_stored_ops_dear(self) -> Iterator[Op]:
         """What a library call reads in the backward is written out anyway, so its repeat is not free."""

@@ -9,8 +9,7 @@ from torch import fx
 from ..cost.calls import Call
 from ..cost.times import loop_length, weight_of
 from ..inductor.fusion import is_elementwise, is_fusible
-from ..joint._torch import ops, symbols
-from ..joint._torch.ops import base_of
+from ..joint import base_of, ops, symbols
 from ..joint.kinds import Nature
 from ..joint.tags import Wish
 from .facts import Facts
@@ -57,7 +56,7 @@ def drawn_masks(calls: dict[fx.Node, Call]) -> set[fx.Node]:
     return {
         reader
         for node, call in calls.items()
-        if call.name in ("inductor_random", "inductor_randint")
+        if ops.is_inductor_draw(call.target)
         for reader in node.users
         if reader in calls and is_elementwise(reader.target)
     }

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import torch
 from torch import fx
 
-from ..joint._torch import aot, ops, symbols
-from ..joint._torch.ops import base_of
+from ..joint import aot, base_of, ops, symbols
 from ..joint.choices import choices, compared_with_extremes
 from ..joint.kinds import Nature, draw_device, nature_of
-from ..joint.passes import backward_nodes, descendants
+from ..joint.nodes import is_tensor
+from ..joint.passes import backward_nodes, descendants, is_epilogue, written_bases
 from ..joint.regions import inner_regions, region_edges
 from ..joint.tags import Tags, Wish, insists_on_recomputing, wishes
 
@@ -24,7 +23,7 @@ class Facts:
         self.returned, self.gradient_bases = _bases(self.outputs), _bases(self.gradients)
         self.nature = {node: nature_of(node) for node in self.nodes}
         self.differentiated = aot.differentiated_inputs(graph, num_fwd_outputs)
-        self.writes = {node: bases for node in self.nodes if (bases := _written_bases(node))}
+        self.writes = {node: bases for node in self.nodes if (bases := written_bases(node))}
         self.needs_tangent = descendants(self.nodes, filter(aot.is_backward_input, self.nodes))
         self.backward = backward_nodes(self.nodes, self.outputs)
         self.replays = replays
@@ -45,7 +44,7 @@ class Facts:
             for source in node.all_input_nodes
         }
 
-        inputs = {node for node in forward if node.op == "placeholder" and _is_tensor(node)}
+        inputs = {node for node in forward if node.op == "placeholder" and is_tensor(node)}
         written = {
             in_backward: {
                 b
@@ -63,8 +62,12 @@ class Facts:
             base_of(n.args[0]) for n in self.nodes if ops.name_of(n.target).startswith("as_strided")
         }
         """Tensors that are read by position in their storage."""
-        self.is_frozen = not all(map(self._is_epilogue, self.writes))
+        self.is_frozen = not all(map(is_epilogue, self.writes))
         """Something writes in the middle of the graph, so its order stands and nothing repeats."""
+
+    @property
+    def has_tags(self) -> bool:
+        return bool(self._wishes)
 
     def wish(self, node: fx.Node) -> Wish:
         return self._wishes.get(node, Wish.NONE)
@@ -94,25 +97,6 @@ class Facts:
         """Whether its first run keeps its pass, and its order among such nodes."""
         return self.is_frozen or self.nature[node] is not Nature.PURE
 
-    def _is_epilogue(self, node: fx.Node) -> bool:
-        """AOTAutograd ends each pass by copying new values into inputs; nothing reads the results."""
-        is_copy = node.target is torch.ops.aten.copy_.default
-        is_unread = all(user.op == "output" or user in self.writes for user in node.users)
-        return is_copy and is_unread and all(base.op == "placeholder" for base in self.writes[node])
-
 
 def _bases(values: list[object]) -> set[fx.Node]:
     return {base_of(value) for value in values if isinstance(value, fx.Node)}
-
-
-def _is_tensor(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor)
-
-
-def _written_bases(node: fx.Node) -> list[fx.Node]:
-    bases = []
-    for target in ops.written_arguments(node):
-        while ops.is_mutating((target := base_of(target)).target):
-            target = target.args[0]
-        bases.append(target)
-    return bases

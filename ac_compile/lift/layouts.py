@@ -15,8 +15,7 @@ from torch import fx
 
 from ..cost.calls import Call, Layout
 from ..cost.scratch import probe, results_on_meta
-from ..joint._torch import ops
-from ..joint._torch.symbols import Sizes
+from ..joint import Sizes, ops
 
 
 def real_layouts(nodes: list[fx.Node], sizes: Sizes, device: torch.device) -> dict[fx.Node, Any]:

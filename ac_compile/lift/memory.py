@@ -15,9 +15,7 @@ from ..cost.calls import Call, Layout
 from ..cost.devices import Profile
 from ..cost.scratch import probe
 from ..inductor.fusion import is_fusible
-from ..joint._torch import ops
-from ..joint._torch.ops import base_of
-from ..joint._torch.symbols import Sizes
+from ..joint import Sizes, base_of, ops
 from ..planner import Part
 
 # Score matrices that flex_attention's reference code holds while `score_mod` runs, and copies of a head's
@@ -59,9 +57,8 @@ class Ruler:
 
     def part(self, node: fx.Node) -> Part | None:
         """The part of a data-dependent split that its memory grows with."""
-        places = {self.sizes.part_of(tensor.shape) for tensor in ops.tensors_of(node)}
-        place = places.pop() if len(places) == 1 and ops.name_of(node.target) not in COPY_THE_BASE else None
-        return Part(*place) if place else None
+        parts = {self.sizes.part_of(tensor.shape) for tensor in ops.tensors_of(node)}
+        return parts.pop() if len(parts) == 1 and ops.name_of(node.target) not in COPY_THE_BASE else None
 
     def copy(self, node: fx.Node, whole: bool = False) -> int:
         """A snapshot of an input, which keeps its strides, or of its whole storage."""
@@ -145,14 +142,6 @@ def _flex_scratch(node: fx.Node, call: Call) -> int:
     heads, rows, columns = math.prod(query.shape[:-2]), query.shape[-2], key.shape[-2]
     operand = max(rows, columns) * max(query.shape[-1], value.shape[-1]) * width
     return heads * (rows * columns * scores + FLEX_OPERANDS * operand)
-
-
-def main_device(graph: fx.Graph) -> torch.device:
-    """The device that the budget is for: the accelerator that most results are on, if there is one."""
-    devices = Counter(tensor.device for node in graph.nodes for tensor in ops.tensors_of(node))
-    return max(
-        devices, key=lambda d: (d.type not in ("cpu", "meta"), devices[d]), default=torch.device("cpu")
-    )
 
 
 def _most_bytes(tensor: torch.Tensor, sizes: Sizes) -> int:

@@ -1,8 +1,8 @@
 """From a Problem to a Schedule. Nothing here imports torch."""
 
-from .kernel import Timeline
 from .problem import Buffer, Kind, Op, Part, Problem, Schedule, most_bytes
 from .search import Planner
+from .simulator import Timeline
 from .verify import verify
 
 __all__ = [

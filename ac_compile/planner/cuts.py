@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from .edits import with_cheap_ops_early, with_repeats
-from .kernel import Kernel, Timeline
 from .mincut import Network
 from .problem import Kind, Problem, Schedule
+from .simulator import Simulator, Timeline
 
 # Prices for memory, as multiples of the step's own seconds per byte of peak.
 PRICES = (0.01, 0.04, 0.12, 0.3, 0.7, 2.0)
@@ -15,14 +15,14 @@ PRICES = (0.01, 0.04, 0.12, 0.3, 0.7, 2.0)
 MOST_CUTS = 4
 
 
-def cut_between_passes(kernel: Kernel) -> Schedule:
+def cut_between_passes(simulator: Simulator) -> Schedule:
     """The classic partition: save the fewest bytes that cheap repeats allow."""
-    problem = kernel.problem
+    problem = simulator.problem
     order = with_cheap_ops_early(problem)
     boundary = order.index(problem.boundary)
     forward = {b for op in order[:boundary] for b in problem.ops[op].writes}
     needed = sorted(forward.intersection(b for op in order[boundary + 1 :] for b in problem.ops[op].reads))
-    keep_cost = np.where([buffer.savable for buffer in problem.buffers], _sizes_to_keep(kernel), np.inf)
+    keep_cost = np.where([buffer.savable for buffer in problem.buffers], _sizes_to_keep(simulator), np.inf)
     # Ties leave each op in its own pass: a repeat costs a little, and so does running early.
     keep_cost *= np.where(np.array(problem.producers) > problem.boundary, 1.1, 1.0)
     repeat_cost = np.array([0.01 if op.cheap and not op.once else np.inf for op in problem.ops])
@@ -33,25 +33,25 @@ def cut_between_passes(kernel: Kernel) -> Schedule:
     # An op of the backward that the cut did not want early goes back to where it was.
     back = {op for op in repeats if op > problem.boundary}
     order = [*order[: boundary + 1], *sorted(back.union(order[boundary + 1 :]))]
-    return kernel.simulate(with_repeats(problem, order, boundary, repeats)).schedule
+    return simulator.simulate(with_repeats(problem, order, boundary, repeats)).schedule
 
 
-def cut_at_peaks(kernel: Kernel, start: Schedule, budget: int) -> Schedule:
+def cut_at_peaks(simulator: Simulator, start: Schedule, budget: int) -> Schedule:
     """Takes the cut that removes most excess per second, again and again."""
-    timeline = kernel.simulate(start.order)
+    timeline = simulator.simulate(start.order)
     for _ in range(MOST_CUTS):
-        if timeline.schedule.peak <= budget or not (lower := _best_cut(kernel, timeline, budget)):
+        if timeline.schedule.peak <= budget or not (lower := _best_cut(simulator, timeline, budget)):
             break
         timeline = lower
     return timeline.schedule
 
 
-def _best_cut(kernel: Kernel, timeline: Timeline, budget: int) -> Timeline | None:
-    problem, schedule = kernel.problem, timeline.schedule
+def _best_cut(simulator: Simulator, timeline: Timeline, budget: int) -> Timeline | None:
+    problem, schedule = simulator.problem, timeline.schedule
     position = int(timeline.heights.argmax())
     network = Network(problem, schedule.order[: max(position, 1)], timeline.held_across(position))
     repeat_cost = np.array([np.inf if op.once else op.seconds for op in problem.ops])
-    relief = _sizes_to_keep(kernel) * _share_of_excess(problem, timeline, position, budget)
+    relief = _sizes_to_keep(simulator) * _share_of_excess(problem, timeline, position, budget)
     excess = _excess(timeline, budget)
     best, best_rate, previous = None, 0.0, set[int]()
     for price in PRICES:
@@ -59,7 +59,7 @@ def _best_cut(kernel: Kernel, timeline: Timeline, budget: int) -> Timeline | Non
         if repeats == previous:
             continue
         previous = repeats
-        cut = kernel.simulate(with_repeats(problem, schedule.order, position, repeats))
+        cut = simulator.simulate(with_repeats(problem, schedule.order, position, repeats))
         removed = excess - _excess(cut, budget)
         rate = removed / max(cut.schedule.seconds - schedule.seconds, 1e-12)
         # The very cheapest cuts remove next to nothing, and a later one includes them anyway.
@@ -74,8 +74,10 @@ def _excess(timeline: Timeline, budget: int) -> int:
     return int(np.maximum(timeline.heights - budget, 0).sum())
 
 
-def _sizes_to_keep(kernel: Kernel) -> np.ndarray:
-    return np.where([buffer.kind is Kind.OUTPUT for buffer in kernel.problem.buffers], 0.0, kernel.sizes)
+def _sizes_to_keep(simulator: Simulator) -> np.ndarray:
+    return np.where(
+        [buffer.kind is Kind.OUTPUT for buffer in simulator.problem.buffers], 0.0, simulator.sizes
+    )
 
 
 def _share_of_excess(problem: Problem, timeline: Timeline, position: int, budget: int) -> np.ndarray:

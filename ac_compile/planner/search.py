@@ -6,15 +6,15 @@ from functools import cached_property
 
 from .cuts import cut_at_peaks, cut_between_passes
 from .edits import with_repeats
-from .kernel import Kernel
 from .problem import Kind, Problem, Schedule
+from .simulator import Simulator
 
 # Effort is counted in moves, never in seconds, so that every machine finds the same plan.
-STEPS_PER_OP = 300
-MOST_STEPS = 1_500_000
-# Steps are quick on a small problem, so it gets enough of them to reach its optimum.
-STEPS_PER_PAIR = 100
-MOST_SMALL_STEPS = 250_000
+MOVES_PER_OP = 300
+MOST_MOVES = 1_500_000
+# Moves are quick on a small problem, so it gets enough of them to reach its optimum.
+MOVES_PER_PAIR = 100
+MOST_SMALL_MOVES = 250_000
 
 
 class Planner:
@@ -22,21 +22,21 @@ class Planner:
 
     def __init__(self, problem: Problem, effort: float = 1.0) -> None:
         self.problem = problem
-        self.kernel = Kernel(problem)
+        self.simulator = Simulator(problem)
         count = len(problem.ops)
-        steps = max(STEPS_PER_OP * count, min(STEPS_PER_PAIR * count**2, MOST_SMALL_STEPS))
-        self.steps = int(effort * min(steps, MOST_STEPS))
+        moves = max(MOVES_PER_OP * count, min(MOVES_PER_PAIR * count**2, MOST_SMALL_MOVES))
+        self.moves = int(effort * min(moves, MOST_MOVES))
 
     @cached_property
     def plain(self) -> Schedule:
         """Repeats only what may not be saved."""
         order = with_repeats(self.problem, range(len(self.problem.ops)), 0, set())
-        return self.kernel.simulate(order).schedule
+        return self.simulator.simulate(order).schedule
 
     @cached_property
     def classic(self) -> Schedule:
         """Also repeats cheap ops where that saves fewer bytes for the backward."""
-        return cut_between_passes(self.kernel)
+        return cut_between_passes(self.simulator)
 
     @cached_property
     def fastest(self) -> Schedule:
@@ -44,7 +44,7 @@ class Planner:
             return self.plain
         # A fused repeat can take less time than writing its result and reading it back.
         start = min(self.plain, self.classic, key=lambda schedule: schedule.seconds)
-        return self.kernel.anneal(start, start.peak, self.steps // 8)
+        return self.simulator.anneal(start, start.peak, self.moves // 8)
 
     @cached_property
     def bound(self) -> int:
@@ -62,16 +62,16 @@ class Planner:
     @cached_property
     def lowest(self) -> Schedule:
         """The lowest peak found, then the least time at that peak."""
-        start = cut_at_peaks(self.kernel, self.fastest, (self.bound + self.fastest.peak // 8) // 2)
+        start = cut_at_peaks(self.simulator, self.fastest, (self.bound + self.fastest.peak // 8) // 2)
         start = min(start, self.plain, self.classic, key=lambda schedule: schedule.peak)
-        low = self.kernel.anneal(start, self.bound, 2 * self.steps, descend=True)
-        return self.kernel.anneal(low, low.peak, self.steps // 2)
+        low = self.simulator.anneal(start, self.bound, 2 * self.moves, descend=True)
+        return self.simulator.anneal(low, low.peak, self.moves // 2)
 
     def attempt(self, budget: int) -> Schedule:
         """One search for the fastest schedule within the budget. It may end above it."""
         if self.fastest.peak <= budget:
             return self.fastest
-        return self.kernel.anneal(cut_at_peaks(self.kernel, self.fastest, budget), budget, self.steps)
+        return self.simulator.anneal(cut_at_peaks(self.simulator, self.fastest, budget), budget, self.moves)
 
     def within(self, budget: int) -> Schedule:
         """The fastest schedule found within the budget, or `lowest` if even that is above it."""
@@ -79,4 +79,4 @@ class Planner:
             return found
         if self.lowest.peak >= budget:
             return self.lowest
-        return self.kernel.anneal(self.lowest, budget, self.steps)
+        return self.simulator.anneal(self.lowest, budget, self.moves)

@@ -1,4 +1,4 @@
-"""Tracing a call as far as Inductor's joint graph, and no further: nothing is compiled or run."""
+"""Tracing a call with Dynamo, on fake tensors, and stopping before anything runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from torch import fx, nn
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import trace_rules
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported, UserError
-from torch._functorch._aot_autograd import descriptors
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -25,19 +24,15 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ..inductor._torch import calling as inductor
-from ..joint._torch.aot import Partition, PartitionerBase, uncached
-from ..joint._torch.ops import leaves
-from ..training._torch.dynamo import with_own_cache
+from ..graph import uncached, with_own_cache
+from ..joint import leaves
 
-# To choose a padding, Inductor times the matrix product on real tensors of the full size.
-_SETTINGS = {"shape_padding": False}
 _DROPOUT_POSITION = 4
 _ROUTE = "_compiled_call_impl"
 _NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 
-class Finished(BaseException):
+class _Finished(BaseException):
     """Ends a trace with a value. It is no Exception, so that torch's handlers let it by."""
 
     def __init__(self, value: Any) -> None:
@@ -70,20 +65,18 @@ def trace(
     model: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    on_forward: Callable[[fx.GraphModule, Sequence[Any]], None],
-    partition: Partition,
+    use: Callable[[fx.GraphModule, Sequence[Any]], Any],
 ) -> Any:
-    """Calls `on_forward` with Dynamo's graph, then `partition`, until one raises Finished."""
+    """What `use` makes of Dynamo's graph and its inputs. It is called where a backend would be."""
 
-    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        on_forward(module, inputs)
-        return inductor.compile_with(module, inputs, _Partitioner(partition), _no_backward, _SETTINGS)
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
+        raise _Finished(use(module, inputs))
 
     call = with_own_cache(_call, "ac_compile_explain")
     try:
         with _tracing_afresh():
             torch.compile(call, backend=backend, fullgraph=True, dynamic=False)(model, args, kwargs)
-    except Finished as finished:
+    except _Finished as finished:
         return finished.value
     except _ModelFailed as failure:
         cause = failure.__cause__
@@ -94,7 +87,7 @@ def trace(
         raise GraphBreak(_summary(error)) from error
     except TorchDynamoException as error:
         raise ValueError(f"The model fails on these inputs: {_summary(error)}") from error
-    _no_backward()
+    no_backward()
 
 
 def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -118,7 +111,7 @@ def _tracing_afresh() -> Iterator[None]:
         yield
 
 
-def _no_backward(*_: Any, **__: Any) -> NoReturn:
+def no_backward() -> NoReturn:
     raise ValueError(
         "The call has no backward: nothing that it returns requires a gradient. "
         "Unfreeze a parameter, or return the loss."
@@ -138,20 +131,6 @@ def _is_library(filename: str) -> bool:
     return filename == __file__ or filename.startswith(torch.__file__.removesuffix("__init__.py"))
 
 
-class _Partitioner(PartitionerBase):
-    def __init__(self, partition: Partition) -> None:
-        self.partition = partition
-
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-        return self.partition(*args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Partitioner:
-        return self  # Inductor copies its settings.
-
-    def uuid(self) -> None:
-        return None
-
-
 @contextmanager
 def uncompiled(model: nn.Module) -> Iterator[None]:
     """Modules that were compiled in place are called as they were written, for a while."""
@@ -161,14 +140,6 @@ def uncompiled(model: nn.Module) -> Iterator[None]:
     finally:
         for module, route in routes.items():
             vars(module)[_ROUTE] = route
-
-
-def input_position(node: fx.Node) -> int | None:
-    """Which input of Dynamo's graph a placeholder of the joint graph stands for."""
-    desc = node.meta.get("desc")
-    while isinstance(desc, descriptors.SubclassGetAttrAOTInput):
-        desc = desc.base
-    return desc.idx if isinstance(desc, descriptors.PlainAOTInput) else None
 
 
 def drop_attention_dropout(module: fx.GraphModule) -> None:

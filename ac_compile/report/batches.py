@@ -6,6 +6,7 @@ are scaled instead: in proportion to the batch, but for what comes from weights 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -14,44 +15,45 @@ import numpy as np
 import torch
 from torch import fx
 
-from ..graph.frontier import Choice
+from ..budget import fits
+from ..graph import Pick
 from ..inductor.fusion import is_elementwise
-from ..joint._torch import ops
+from ..joint import ops
 from ..lift import Lifted
 from ..planner import Kind, Problem
-from ..planner.kernel import Kernel
+from ..planner.simulator import Simulator
 
 SEARCHES = 3
-STEPS = 150_000
+MOVES = 150_000
 # These add a sum over the batch to their first argument.
 _ACCUMULATING = ("addmm", "index_put", "index_add", "scatter_add")
 
 
 def largest_batch(
-    lowest: Choice, is_weight: Sequence[bool], batch: int, limit: int, bytes_per_sample: float
+    lowest: Pick, is_weight: Sequence[bool], batch: int, limit: int, bytes_per_sample: float
 ) -> int:
     """0 if none fits. A sample's own bytes, as an input, come out of `limit` too."""
     problem, grows = lowest.lifted.problem, _growing_buffers(lowest.lifted, is_weight)
-    without_batch = Kernel(_scaled(problem, grows, 0))
+    without_batch = Simulator(_scaled(problem, grows, 0))
 
     def reach(order: Sequence[int]) -> int:
         """In one order, the memory at each step is a straight line in the batch size."""
         fixed = without_batch.simulate(order).heights
-        per_sample = (lowest.planner.kernel.simulate(order).heights - fixed) / batch + bytes_per_sample
+        per_sample = (lowest.planner.simulator.simulate(order).heights - fixed) / batch + bytes_per_sample
         return max(int(((limit - fixed) / np.maximum(per_sample, 1)).min()), 0)
 
     # The lowest schedule for one batch holds on to what is small there, and large in a larger one.
     order = lowest.schedule.order
     largest = reach(order)
     for _ in range(SEARCHES):
-        kernel = Kernel(_scaled(problem, grows, (largest + 1 + largest // 4) / batch))
-        order = kernel.anneal(kernel.simulate(order).schedule, 0, STEPS, descend=True).order
+        simulator = Simulator(_scaled(problem, grows, (largest + 1 + largest // 4) / batch))
+        order = simulator.anneal(simulator.simulate(order).schedule, 0, MOVES, descend=True).order
         if (further := reach(order)) <= largest:
             break
         largest = further
     # At the batch that was traced, the real plan knows better.
-    fits = lowest.schedule.peak + batch * bytes_per_sample <= limit
-    return max(largest, batch) if fits else min(largest, batch - 1)
+    is_within = fits(math.ceil(lowest.schedule.peak + batch * bytes_per_sample), limit)
+    return max(largest, batch) if is_within else min(largest, batch - 1)
 
 
 def _scaled(problem: Problem, grows: list[bool], factor: float) -> Problem:
@@ -96,7 +98,7 @@ def _summed_over_batch(gradients: list[fx.Node]) -> set[fx.Node]:
         if (node := waiting.pop()) in found:
             continue
         found.add(node)
-        if ops.is_view(node) or ops.name_of(node.target) == "cat" or is_elementwise(node.target):
+        if ops.is_view(node) or ops.is_concatenation(node.target) or is_elementwise(node.target):
             waiting += node.all_input_nodes
         elif any(word in ops.name_of(node.target) for word in _ACCUMULATING):
             waiting += node.all_input_nodes[:1]

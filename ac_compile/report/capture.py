@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
-from ..budget import Budget
+from ..cost.devices import main_device
 from ..cost.hardware import Hardware
-from ..graph.planning import Request, decide
-from ..joint._torch import aot, ops
-from ..lift.memory import main_device
-from ..partitioner import carry_out
+from ..graph import CompiledGraph, Setup, Source
+from ..graph.frontiers import Frontiers
+from ..joint import aot, ops
+from ..lift import Target
 from ..training.huggingface import layers_in_sight
 from . import _torch as tracing
 
@@ -96,8 +96,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Captured:
-    joint: fx.GraphModule
-    num_fwd_outputs: int
+    graph: CompiledGraph
+    frontiers: Frontiers
     weights: list[torch.Tensor]
     """Parameters and buffers, used or not."""
     inputs: list[torch.Tensor]
@@ -109,7 +109,7 @@ class Captured:
 def capture(
     step: Example, hardware: Hardware, has_budget: bool, use: Callable[[Captured], T], progress: Progress
 ) -> T:
-    """What `use` makes of the step. It is called where a partitioner would be, inside the trace."""
+    """What `use` makes of the step. It is called inside the trace."""
     progress("tracing the forward")
     with ExitStack() as stack:
         for module in step.modules():
@@ -130,14 +130,13 @@ class _Tracer:
     use: Callable[[Captured], Any]
     progress: Progress
     notes: tuple[str, ...] = ()
-    graph_inputs: Sequence[Any] = ()
 
     @property
     def cpu_stands_in(self) -> bool:
         return self.hardware.profile.is_gpu and self.hardware.traced_on.type == "cpu"
 
     def trace(self, model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return tracing.trace(model, args, kwargs, self._on_forward, self._partition)
+        return tracing.trace(model, args, kwargs, self._use_graph)
 
     def trace_through_breaks(self, cause: str) -> Any:
         step, remedy = self.step, "Remove that graph break, or explain the parts one at a time."
@@ -151,32 +150,32 @@ class _Tracer:
         except tracing.GraphBreak as error:
             raise ValueError(f"The model cannot be traced without its data: {cause}. {remedy}") from error
 
-    def _on_forward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    def _use_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         self.progress("tracing the backward")
-        self.graph_inputs = inputs
         if self.cpu_stands_in:
             tracing.drop_attention_dropout(module)
-
-    def _partition(self, joint: fx.GraphModule, _: object, *, num_fwd_outputs: int, **__: Any) -> Any:
-        if aot.is_nested_region(joint.graph):
-            return carry_out(joint, decide(joint, num_fwd_outputs, Request(Budget(), self.hardware.target)))
-        if (found := main_device(joint.graph)).type != self.hardware.traced_on.type:
+        target = Target(fused=True, profile=self.hardware.profile, probes=self.hardware.is_present)
+        # To choose a padding, Inductor times the matrix product on real tensors of the full size.
+        graph = CompiledGraph(Source(module, inputs), Setup(target, True, {"shape_padding": False}))
+        frontiers = graph.frontiers() or tracing.no_backward()
+        found = main_device(tensor for node in frontiers.joint.graph.nodes for tensor in ops.tensors_of(node))
+        if found.type != self.hardware.traced_on.type:
             raise ValueError(
                 f"The step runs on {found}, through tensors that cannot be stood in for on "
                 f"{self.hardware.name}. Pass the nn.Module itself as the model, or among the arguments."
             )
-        raise tracing.Finished(self.use(self._captured(joint, num_fwd_outputs)))
+        return self.use(self._captured(graph, frontiers))
 
-    def _captured(self, joint: fx.GraphModule, num_fwd_outputs: int) -> Captured:
-        used = _distinct(self.graph_inputs)
+    def _captured(self, graph: CompiledGraph, frontiers: Frontiers) -> Captured:
+        used = _distinct(graph.source.inputs)
         weights = _distinct([*self.step.model_tensors(), *(t for t in used if isinstance(t, nn.Parameter))])
         inputs = _distinct([*weights, *self.step.input_tensors(), *used])[len(weights) :]
         known = set(map(id, weights))
-        places = {place for place, value in enumerate(self.graph_inputs) if id(value) in known}
+        places = {place for place, value in enumerate(graph.source.inputs) if id(value) in known}
         is_weight = tuple(
-            tracing.input_position(n) in places for n in joint.graph.find_nodes(op="placeholder")
+            aot.input_position(n) in places for n in frontiers.joint.graph.find_nodes(op="placeholder")
         )
-        return Captured(joint, num_fwd_outputs, weights, inputs, is_weight, self.notes)
+        return Captured(graph, frontiers, weights, inputs, is_weight, self.notes)
 
 
 @contextmanager

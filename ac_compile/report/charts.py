@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ..plan import format_bytes
-from .study import Profile, Study
+from .study import Skyline, Study
 from .wording import slowdown
 
 HEIGHT = 290
@@ -112,13 +112,13 @@ def _drawn_budget(study: Study, highest: int) -> int | None:
     return budget if budget and budget <= 4 * highest else None
 
 
-def _area(chart: Chart, profile: Profile, style: str) -> str:
+def _area(chart: Chart, skyline: Skyline, style: str) -> str:
     steps = "".join(
-        f"V{chart.y(h)}H{chart.x(t)}" for t, h in zip(profile.times, profile.heights, strict=True)
+        f"V{chart.y(h)}H{chart.x(t)}" for t, h in zip(skyline.times, skyline.heights, strict=True)
     )
     return (
         f'<path class="{style}" d="M{chart.x(0)} {chart.y(0)}{steps}V{chart.y(0)}">'
-        f"<title>{style} planning: peak {format_bytes(profile.peak)}</title></path>"
+        f"<title>{style} planning: peak {format_bytes(skyline.peak)}</title></path>"
     )
 
 

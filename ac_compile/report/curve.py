@@ -5,25 +5,26 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Sequence
 
-from ..graph.frontier import Choice, Chooser
+from ..graph import LOWEST, Frontier, Limits, Pick
 from ..planner import Planner, Schedule
 
 BUDGETS = 5
-BRIEF_STEPS = 80_000
+BRIEF_MOVES = 80_000
 DISTINCT = 1.02  # A slower plan is worth showing if it is this much lower.
 
 
-def sketch(chooser: Chooser, chosen: Choice) -> list[Schedule]:
+def sketch(frontier: Frontier, chosen: Pick) -> list[Schedule]:
     """From the fastest down to the floor, none both slower and higher than another."""
-    fastest, floor = chooser.planner.fastest, chooser.lowest.schedule
+    lowest = frontier.within(LOWEST)
+    fastest, floor = frontier.contest.planner.fastest, lowest.schedule
     high, low = fastest.peak, max(floor.peak, 1)
     budgets = [int(high * (low / high) ** (step / (BUDGETS + 1))) for step in range(1, BUDGETS + 1)]
-    choices = [chosen, chooser.lowest]
-    if chooser.lowest.tiled and not chosen.tiled:
-        # Milder tiling than the floor's is faster in between, and only the chooser can find it.
-        choices.insert(1, chooser.within(budgets.pop(BUDGETS // 2)))
-    planners = [chooser.planner, *(choice.planner for choice in choices if choice.tiled)]
-    found = [fastest, *(choice.schedule for choice in choices), *_attempts(planners, budgets)]
+    picks = [chosen, lowest]
+    if lowest.tiled and not chosen.tiled:
+        # Milder tiling than the floor's is faster in between, and only the contest can find it.
+        picks.insert(1, frontier.within(Limits(budgets.pop(BUDGETS // 2))))
+    planners = [frontier.contest.planner, *(pick.planner for pick in picks if pick.tiled)]
+    found = [fastest, *(pick.schedule for pick in picks), *_attempts(planners, budgets)]
     kept = [floor]
     for schedule in sorted(found, key=lambda schedule: (schedule.peak, schedule.seconds)):
         if schedule.peak > kept[-1].peak and schedule.seconds < kept[-1].seconds:
@@ -51,5 +52,5 @@ def _attempts(planners: Sequence[Planner], budgets: Sequence[int]) -> Iterator[S
 def _brief(planner: Planner) -> Planner:
     """The copy keeps the schedules that have been found already."""
     brief = copy.copy(planner)
-    brief.steps = min(planner.steps, BRIEF_STEPS)
+    brief.moves = min(planner.moves, BRIEF_MOVES)
     return brief

@@ -38,7 +38,7 @@ def from_transformers(spec: str, wanted: Wanted) -> Subject:
         import transformers
     except ImportError:
         raise ValueError(
-            f"Planning {spec!r} needs the transformers package. Run: pip install 'ac_compile[transformers]'"
+            f"Planning {spec!r} needs the transformers package. Run: pip install 'transformers>=5'"
         ) from None
     config = _read_config(transformers, place)
     task, kind = _task_of(transformers, config)

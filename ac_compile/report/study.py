@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,21 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..budget import Budget
+from ..budget import Budget, fits
 from ..cost.hardware import Hardware
-from ..graph.describe import describe
-from ..graph.frontier import Choice, Chooser
-from ..graph.holding import as_annotated
-from ..graph.ranges import Shapes
-from ..joint import clean
-from ..lift import Tags, lift
+from ..graph import LOWEST, UNBUDGETED, Limits, Pick, Reach
 from ..plan import Plan
 from .batches import largest_batch
 from .capture import Captured, Example, Progress, capture
 from .curve import sketch
 from .tensors import Row, rows_of
 
-PROFILE_POINTS = 600
+SKYLINE_POINTS = 600  # About one for each pixel of the page's chart.
 
 
 @dataclass(frozen=True)
@@ -62,7 +56,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Profile:
+class Skyline:
     """Memory over the step. Time is counted in fastest steps."""
 
     times: tuple[float, ...]
@@ -86,13 +80,13 @@ class Study:
     rows: tuple[Row, ...]
     curve: tuple[Point, ...]
     """From the fastest plan down to the floor."""
-    before: Profile
-    after: Profile
+    before: Skyline
+    after: Skyline
     largest_batch: int | None
 
     @property
     def fits(self) -> bool:
-        return all(limit is None or self.plan.peak <= limit for limit in (self.plan.budget, self.room))
+        return all(fits(self.plan.peak, limit) for limit in (self.plan.budget, self.room))
 
     @property
     def floor(self) -> int:
@@ -122,11 +116,7 @@ def study(step: Example, question: Question, progress: Progress = lambda _: None
 class _Planning:
     def __init__(self, captured: Captured, question: Question) -> None:
         self.captured, self.question, self.hardware = captured, question, question.hardware
-        clean(captured.joint.graph, captured.num_fwd_outputs)
-        self.shapes = Shapes.of_call(captured.joint.graph)
-        self.graph = captured.joint, captured.num_fwd_outputs, self.shapes.sizes(), self.hardware.target
-        self.chooser = Chooser(*self.graph, tiling=True)
-        self.unplanned = Choice.as_written(lift(*self.graph, Tags.IGNORED))
+        self.frontier = captured.frontiers.at(captured.frontiers.call)
         trained = (weight for weight in captured.weights if weight.requires_grad)
         state = sum(map(question.state_bytes, trained)) if question.state_bytes else 0
         self.held = Held(self._bytes(captured.weights), state, self._bytes(captured.inputs))
@@ -135,43 +125,40 @@ class _Planning:
 
     def run(self, progress: Progress) -> Study:
         progress("planning")
-        start = time.perf_counter()
-        asked = self._asked()
+        asked = self.question.budget.in_bytes(
+            self._usual_peak, lambda: self.frontier.within(LOWEST).schedule.peak
+        )
         budget = self._within_room(asked)
-        choice = as_annotated(self._choose(budget))
-        fastest = self.chooser.planner.fastest.seconds or 1.0
-        plan = describe(choice, budget, self._notes(), fastest)
-        plan = replace(plan, solve_seconds=time.perf_counter() - start)
+        limits = LOWEST if self.question.budget.lowest else Limits.of(budget)
+        pick, fastest = self.frontier.within(limits), self.frontier.contest.planner.fastest.seconds or 1.0
+        plan = self.captured.frontiers.describe(pick, self.captured.frontiers.call, limits, is_guarded=False)
+        notes = *self.captured.notes, *plan.notes
+        plan = replace(plan, budget=budget, slowdown=pick.schedule.seconds / fastest, notes=notes)
         progress("looking for the floor, and drawing the curve")
-        curve = tuple(Point(found.peak, found.seconds / fastest) for found in sketch(self.chooser, choice))
+        curve = tuple(Point(found.peak, found.seconds / fastest) for found in sketch(self.frontier, pick))
         return Study(
             self.hardware,
             self.held,
             asked,
             self.room,
             plan,
-            rows_of(choice, has_budget=budget is not None),
+            rows_of(pick, has_budget=budget is not None),
             curve,
-            before=_profile(self.unplanned, fastest),
-            after=_profile(choice, fastest),
+            before=_skyline(self.frontier.within(UNBUDGETED), fastest),
+            after=_skyline(pick, fastest),
             largest_batch=self._largest_batch(progress),
         )
 
-    def _asked(self) -> int | None:
-        budget = self.question.budget
-        if budget.lowest:
-            return self.chooser.lowest.schedule.peak
-        return int(self.unplanned.schedule.peak * budget.share) if budget.share else budget.nbytes
+    def _usual_peak(self) -> int:
+        """Inductor writes code only for a device that is here."""
+        if self.hardware.is_present:
+            return self.captured.graph.unbudgeted(Reach.CALL).peak
+        return self.frontier.within(UNBUDGETED).schedule.peak
 
     def _within_room(self, asked: int | None) -> int | None:
         if self.room is None or not self.question.fills_device:
             return asked
         return max(self.room if asked is None else min(asked, self.room), 0)
-
-    def _choose(self, budget: int | None) -> Choice:
-        if budget is None:
-            return Choice.as_written(lift(*self.graph, Tags.BINDING))
-        return self.chooser.lowest if self.question.budget.lowest else self.chooser.within(budget)
 
     def _largest_batch(self, progress: Progress) -> int | None:
         batch, budget = self.question.batch, self.question.budget.nbytes
@@ -182,26 +169,25 @@ class _Planning:
             limit, inputs = budget or 0, 0
         else:
             limit, inputs = self.room + self.held.inputs, self.held.inputs
-        return largest_batch(self.chooser.lowest, self.captured.is_weight, batch, limit, inputs / batch)
+        return largest_batch(
+            self.frontier.within(LOWEST), self.captured.is_weight, batch, limit, inputs / batch
+        )
 
     def _bytes(self, tensors: Iterable[torch.Tensor]) -> int:
         here = (tensor for tensor in tensors if tensor.device.type == self.hardware.traced_on.type)
         return sum(tensor.numel() * tensor.element_size() for tensor in here)
 
-    def _notes(self) -> list[str]:
-        return [*self.captured.notes, *self.shapes.notes(guarded=False)]
 
-
-def _profile(choice: Choice, fastest: float) -> Profile:
-    """At most PROFILE_POINTS steps. Each shows the highest point in its stretch, so the peak is kept."""
-    problem, schedule = choice.lifted.problem, choice.schedule
-    heights = choice.planner.kernel.simulate(schedule.order).heights
+def _skyline(pick: Pick, fastest: float) -> Skyline:
+    """At most SKYLINE_POINTS points. Each shows the highest point in its stretch, so the peak is kept."""
+    problem, schedule = pick.lifted.problem, pick.schedule
+    heights = pick.timeline.heights
     ends = np.cumsum([problem.ops[op].seconds for op in schedule.order]) + np.finfo(float).tiny
     ends *= schedule.seconds / fastest / ends[-1]  # Fusion takes some off the sum.
-    stretches = np.ceil(ends / (ends[-1] or 1) * PROFILE_POINTS)
+    stretches = np.ceil(ends / (ends[-1] or 1) * SKYLINE_POINTS)
     firsts = np.unique(stretches, return_index=True)[1]
-    return Profile(
+    return Skyline(
         times=tuple(np.maximum.reduceat(ends, firsts).round(5).tolist()),
         heights=tuple(np.maximum.reduceat(heights, firsts).tolist()),
-        forward_ends=round(float(ends[schedule.order.index(problem.boundary)]), 5),
+        forward_ends=round(float(ends[pick.timeline.boundary]), 5),
     )

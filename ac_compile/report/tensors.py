@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from ..graph import Pick
 from ..graph.describe import gradient_nodes, name_buffers
-from ..graph.frontier import Choice
 from ..inductor.fusion import is_fusible
 from ..joint.tags import Wish
 from ..plan import TensorInfo, folded
@@ -36,36 +36,35 @@ class Row:
         return self.at_peak * self.tensor.nbytes
 
 
-def rows_of(choice: Choice, has_budget: bool) -> tuple[Row, ...]:
+def rows_of(pick: Pick, has_budget: bool) -> tuple[Row, ...]:
     """Largest first."""
-    fates = _Fates(choice, has_budget)
-    named = name_buffers(choice.lifted, fates.made)
+    reasons = _Reasons(pick, has_budget)
+    named = name_buffers(pick.lifted, reasons.made)
     alike: dict[tuple[TensorInfo, str, str], list[int]] = {}
     for buffer, info in named.items():
-        alike.setdefault((info.in_any_layer(), *fates.of(buffer)), []).append(buffer)
+        alike.setdefault((info.in_any_layer(), *reasons.of(buffer)), []).append(buffer)
     rows = (
         Row(
             folded([named[buffer] for buffer in buffers]),
             fate,
             why,
             count=len(buffers),
-            at_peak=sum(fates.at_peak[buffer] for buffer in buffers),
-            repeat_seconds=sum(map(fates.repeat_seconds, buffers)),
+            at_peak=sum(reasons.at_peak[buffer] for buffer in buffers),
+            repeat_seconds=sum(map(reasons.repeat_seconds, buffers)),
         )
         for (_, fate, why), buffers in alike.items()
     )
     return tuple(sorted(rows, key=lambda row: -row.nbytes))
 
 
-class _Fates:
-    def __init__(self, choice: Choice, has_budget: bool) -> None:
-        self.lifted, self.problem, self.has_budget = choice.lifted, choice.lifted.problem, has_budget
-        order = choice.schedule.order
-        timeline = choice.planner.kernel.simulate(order)
+class _Reasons:
+    def __init__(self, pick: Pick, has_budget: bool) -> None:
+        self.lifted, self.problem, self.has_budget = pick.lifted, pick.lifted.problem, has_budget
+        order, timeline = pick.schedule.order, pick.timeline
         self.runs = Counter(order)
         self.made = sorted(set(timeline.lives[:, 0].tolist()))
-        self.saved = set(timeline.held_across(order.index(self.problem.boundary)))
-        self.at_peak = Counter(timeline.live_at(int(timeline.heights.argmax())))
+        self.saved = set(timeline.held_across(timeline.boundary))
+        self.at_peak = Counter(timeline.at_peak())
         self.gradients = gradient_nodes(self.lifted)
 
     def of(self, buffer: int) -> tuple[str, str]:

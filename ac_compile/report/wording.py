@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..budget import fits
 from ..plan import format_bytes
 from .study import Study
 
@@ -52,10 +53,10 @@ def _does_not_fit(study: Study) -> str:
     if room is not None and room <= 0:
         usable = format_bytes(room + study.held.total)
         return f"Does not fit: {format_bytes(study.held.total)} are held before the step, of {usable} usable."
-    if plan.budget is not None and plan.peak > plan.budget:
+    if plan.budget is not None and not fits(plan.peak, plan.budget):
         return f"Does not fit: the budget is {format_bytes(plan.budget)}, and {floor}."
     left = f"the step peaks at {format_bytes(plan.peak)}, and the device has {format_bytes(room or 0)} left"
-    if study.floor > (room or 0):
+    if not fits(study.floor, room):
         return f"Does not fit: {left}; {floor}."
     return f"Does not fit as planned: {left}. It would with a budget of that or less."
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..joint._torch import aot, ops
+from ..graph import compile_eagerly, run_as_it_is
+from ..joint import ops
 from ..partitioner import Partitioner
 from .steps import fresh_caller, isolated, run_backward
 
@@ -37,7 +38,7 @@ def count_ops(
         )
     if problems := _mismatches(gm, list(zip(wanted, counts, strict=True)), at_least=freq is None):
         raise AssertionError(f"Wrong op counts: {problems}")
-    return aot.run_as_it_is(gm, args)
+    return run_as_it_is(gm, args)
 
 
 def assert_op_counts(
@@ -46,7 +47,7 @@ def assert_op_counts(
     *args: Any,
     forward: Mapping[Any, int] | None = None,
     backward: Mapping[Any, int] | None = None,
-    partition_fn: aot.Partition | None = None,
+    partition_fn: Callable[..., Any] | None = None,
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> None:
     """Compiles `function` as one graph, runs a step, and checks each pass's `{op: count}`.
@@ -59,11 +60,11 @@ def assert_op_counts(
     graphs: dict[str, fx.GraphModule] = {}
 
     def keeping(name: str) -> Callable[..., Any]:
-        return lambda module, inputs: aot.run_as_it_is(graphs.setdefault(name, module), inputs)
+        return lambda module, inputs: run_as_it_is(graphs.setdefault(name, module), inputs)
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         compilers = {"fw_compiler": keeping("forward"), "bw_compiler": keeping("backward")}
-        return aot.compile_eagerly(
+        return compile_eagerly(
             module, inputs, partition_fn or Partitioner(), decompositions=decompositions, **compilers
         )
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..api import backend as our_backend
-from ..inductor._torch.calling import eager_draws
-from ..joint._torch.ops import leaves
+from ..inductor import calling
+from ..joint import leaves
 from .steps import fresh_caller, isolated, module_of, run_backward
 
 
@@ -31,7 +31,7 @@ def assert_matches_eager(
     """
     compiled = torch.compile(fresh_caller(function), backend=backend or our_backend(), **compile_options)
     expected = _observe(function, function, (args, dict(kwargs or {})))
-    with eager_draws():
+    with calling.eager_draws():
         found = _observe(compiled, function, (args, dict(kwargs or {})))
     if (rtol is None) != (atol is None):
         rtol, atol = rtol or 0.0, atol or 0.0

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..cost._torch import allocations
+from ..cost import allocations
 
 
 def measure_peak(

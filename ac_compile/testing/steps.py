@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from uuid import uuid4
 
 import torch
 
-from ..joint._torch.ops import leaves, map_tensors
+from ..graph import with_own_cache
+from ..joint import leaves, ops
 
 
 def module_of(function: Callable[..., Any]) -> torch.nn.Module:
@@ -24,8 +24,7 @@ def fresh_caller(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    call.__code__ = call.__code__.replace(co_name=f"call_{uuid4().hex}")
-    return call
+    return with_own_cache(call, "call")
 
 
 @contextmanager
@@ -43,7 +42,7 @@ def isolated(function: Callable[..., Any], args: Sequence[Any], seed: int = 0) -
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count())):
             torch.manual_seed(seed)
-            yield map_tensors(copy, args)
+            yield ops.map_tensors(copy, args)
     finally:
         for name, (buffer, value) in buffers.items():
             owner, _, attribute = name.rpartition(".")

@@ -8,9 +8,8 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.functions import FloorDiv
 
-from ..joint._torch.symbols import Sizes, dimensions
+from ..joint import Sizes, dimensions, symbols
 
 
 class TileSizes(Sizes):
@@ -35,9 +34,9 @@ class TileSizes(Sizes):
 def _rising_bound(size: sympy.Expr) -> sympy.Expr:
     """`s - 7 * (s // 8)` becomes `floor(s / 8 + 49 / 8)`."""
     bound = sympy.expand(size)
-    if not any(_is_subtracted(term) and term.has(FloorDiv) for term in sympy.Add.make_args(bound)):
+    if not any(_is_subtracted(term) and term.has(symbols.FloorDiv) for term in sympy.Add.make_args(bound)):
         return size
-    for _ in range(size.count(FloorDiv)):  # Tiles of tiles nest their divisions.
+    for _ in range(size.count(symbols.FloorDiv)):  # Tiles of tiles nest their divisions.
         bound = sympy.expand(sympy.Add(*map(_unrounded, sympy.Add.make_args(bound))))
     return sympy.floor(bound)
 
@@ -49,7 +48,7 @@ def _is_subtracted(term: sympy.Expr) -> bool:
 def _unrounded(term: sympy.Expr) -> sympy.Expr:
     """A term that is no less, with its outermost divisions exact."""
     lost = int(_is_subtracted(term))
-    exact = {d: (d.args[0] - lost * (d.args[1] - 1)) / d.args[1] for d in term.atoms(FloorDiv)}
+    exact = {d: (d.args[0] - lost * (d.args[1] - 1)) / d.args[1] for d in term.atoms(symbols.FloorDiv)}
     return term.xreplace(exact)
 
 

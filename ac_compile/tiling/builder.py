@@ -11,21 +11,19 @@ import sympy
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import aot, ops
-from ..joint._torch import fakes as glue
+from ..joint import aot, fakes, nodes, ops, symbols
 from ..joint.nodes import value_of
+from . import _torch
 from .sizes import Size, is_dense, plain, shape_of
 from .values import SharedValues, evaluate
 
 aten = torch.ops.aten
 _OF_THE_VALUE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings")
-_CHECKPOINT_TAGS = ("recompute", "ac_graph_id")
-_ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, glue.FloorDiv: operator.floordiv}
+_ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, symbols.FloorDiv: operator.floordiv}
 
 
 class Builder:
-    """Use it inside `glue.faking`."""
+    """Use it inside `fakes.faking`."""
 
     def __init__(self, graph: fx.Graph, values: SharedValues) -> None:
         self.graph, self._values = graph, values
@@ -34,17 +32,17 @@ class Builder:
         inputs = [node for node in graph.find_nodes(op="placeholder") if not aot.is_backward_input(node)]
         symbolic = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
         self._tensor_inputs = [node for node in inputs if nodes.is_tensor(node)]
-        self._sizes = {plain(glue.expression(value_of(node))): node for node in symbolic}
+        self._sizes = {plain(symbols.expression(value_of(node))): node for node in symbolic}
 
     def place_before(self, anchor: fx.Node) -> None:
         self._anchor = anchor
 
     def imitate(self, node: fx.Node, *, tagged: bool = True, phase: str | None = None) -> None:
         """Give the next nodes this one's source and pass, and its checkpoint policy if `tagged`."""
-        dropped = _OF_THE_VALUE if tagged else _OF_THE_VALUE + _CHECKPOINT_TAGS
+        dropped = _OF_THE_VALUE if tagged else _OF_THE_VALUE + aot.CHECKPOINT_TAGS
         self._meta = {key: entry for key, entry in node.meta.items() if key not in dropped}
         if phase:
-            self._meta["partitioner_tag"] = phase
+            self._meta[aot.PASS] = phase
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         with self.graph.inserting_before(self._anchor):
@@ -94,7 +92,7 @@ class Builder:
         if [*map(plain, shape_of(value_of(node)))] == [*map(plain, shape)]:
             return node
         sizes = self.shape(shape)
-        if not is_dense(value_of(node)) and not glue.can_view(value_of(node), fx.map_arg(sizes, value_of)):
+        if not is_dense(value_of(node)) and not fakes.can_view(value_of(node), fx.map_arg(sizes, value_of)):
             node = self.contiguous(node)
         return self.call(aten.view.default, node, sizes)
 
@@ -106,7 +104,7 @@ class Builder:
         size = plain(size)
         if isinstance(size, int):
             return size
-        if size not in self._sizes or glue.is_erased(self._sizes[size]):
+        if size not in self._sizes or _torch.is_erased(self._sizes[size]):
             self._sizes[size] = self._compute(size)
         return self._sizes[size]
 
@@ -125,5 +123,5 @@ class Builder:
         top = next(n for n in self.graph.nodes if n.op != "placeholder" and "sizes_tiles" not in n.meta)
         with self.graph.inserting_before(top):
             node = self.graph.call_function(target, args)
-        node.meta = {"partitioner_tag": nodes.FORWARD, "sizes_tiles": True, "val": evaluate(node)}
+        node.meta = {aot.PASS: aot.FORWARD, "sizes_tiles": True, "val": evaluate(node)}
         return node

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import aot, ops
+from ..joint import aot, kinds, nodes, ops, passes, tags
 from ..joint.nodes import value_of
 from .builder import Builder
 from .linear import is_linear
@@ -33,18 +32,20 @@ class EarlyGradients:
 
 
 def find_early_gradients(graph: fx.Graph, region: Region, scale: Scale) -> EarlyGradients | None:
-    if any(map(nodes.must_recompute, region.splits)):
+    if any(map(tags.insists_on_recomputing, region.slicings)):
         return None
     backward = _backward_ancestors(region, scale, stop=None)
     if not backward:
         return None
     order = [node for node in graph.nodes if node in backward]
-    carrying = _reached_from({node for node in order if aot.is_backward_input(node)}, order)
+    carrying = passes.descendants(order, filter(aot.is_backward_input, order))
     # The earliest scalar first: a later one may be infinite, as 1 / count is when every label is ignored.
     for factor in (node for node in order if node in carrying and _is_scalar(node) and node not in region):
         ancestors = _backward_ancestors(region, scale, stop=factor) or set()
         moved = [node for node in order if node in ancestors]
-        early = EarlyGradients(factor, moved, _reached_from({factor}, moved))
+        early = EarlyGradients(
+            factor, moved, passes.descendants([factor, *moved], [factor]) & {factor, *moved}
+        )
         if (
             _is_sound(early)
             and _reads_settled_inputs(graph, early)
@@ -61,11 +62,11 @@ def _is_scalar(node: fx.Node) -> bool:
 def _backward_ancestors(region: Region, scale: Scale, stop: fx.Node | None) -> set[fx.Node] | None:
     """The region's backward and what it needs from the backward, unless that is much."""
     allowance = _MOST_OUTSIDE * sum(map(scale.computed_bytes, region.values()))
-    pending = [value for value in region.values() if not nodes.is_forward(value)]
+    pending = [value for value in region.values() if not aot.is_forward(value)]
     found: set[fx.Node] = set()
     while pending and allowance >= 0:
         node = pending.pop()
-        is_ready = nodes.is_forward(node) or (node.op == "placeholder" and not aot.is_backward_input(node))
+        is_ready = aot.is_forward(node) or (node.op == "placeholder" and not aot.is_backward_input(node))
         if node not in found and node is not stop and not is_ready:
             found.add(node)
             allowance -= 0 if node in region else scale.computed_bytes(node)
@@ -73,17 +74,9 @@ def _backward_ancestors(region: Region, scale: Scale, stop: fx.Node | None) -> s
     return found if allowance >= 0 else None
 
 
-def _reached_from(sources: set[fx.Node], order: list[fx.Node]) -> set[fx.Node]:
-    reached = set(sources)
-    for node in order:
-        if any(source in reached for source in node.all_input_nodes):
-            reached.add(node)
-    return reached
-
-
 def _is_sound(early: EarlyGradients) -> bool:
     return value_of(early.factor).dtype.is_floating_point and all(
-        nodes.is_pure(node) and (node not in early.scaled or is_linear(node, early.scaled))
+        kinds.is_movable(node) and (node not in early.scaled or is_linear(node, early.scaled))
         for node in early.moved
     )
 
@@ -93,28 +86,28 @@ def _reads_settled_inputs(graph: fx.Graph, early: EarlyGradients) -> bool:
     read = {ops.base_of(source) for node in early.moved for source in node.all_input_nodes}
     inputs = {node for node in read if node.op == "placeholder" and nodes.is_tensor(node)} - {early.factor}
     for node in graph.nodes:
-        if nodes.is_forward(node) and not ops.is_view(node):
+        if aot.is_forward(node) and not ops.is_view(node):
             inputs -= {ops.base_of(source) for source in node.all_input_nodes}
-    writes = (node for node in graph.nodes if ops.is_mutating(node.target) and not nodes.is_forward(node))
-    return not inputs and read.isdisjoint(write.args[0] for write in writes)
+    writes = (node for node in graph.nodes if ops.is_mutating(node.target) and not aot.is_forward(node))
+    return not inputs and read.isdisjoint(base for write in writes for base in passes.written_bases(write))
 
 
 def _is_one_loop(graph: fx.Graph, early: EarlyGradients, region: Region, scale: Scale) -> bool:
     """Not if the gradient of a tile needs the results of all of them."""
-    window = span([*filter(nodes.is_forward, graph.nodes), *early.moved], region)
+    window = span([*filter(aot.is_forward, graph.nodes), *early.moved], region)
     return sum(bool(loop.body) for loop in loops(window, region.bridged(window), scale)) == 1
 
 
 def move_early(builder: Builder, region: Region, early: EarlyGradients) -> Region:
     """Returns the region as it is afterwards, all in the forward."""
     builder.place_before(_end_of_forward(builder.graph))
-    builder.imitate(early.moved[0], tagged=False, phase=nodes.FORWARD)
+    builder.imitate(early.moved[0], tagged=False, phase=aot.FORWARD)
     unit = value_of(early.factor)
     copies = {early.factor: builder.full(shape_of(unit), 1, unit)}
     for node in early.moved:
-        builder.imitate(node, tagged=False, phase=nodes.FORWARD)
+        builder.imitate(node, tagged=False, phase=aot.FORWARD)
         copies[node] = builder.copy(node, copies)
-    moved = Region({copies.get(op, op): split for op, split in region.splits.items()})
+    moved = Region({copies.get(op, op): slicing for op, slicing in region.slicings.items()})
     # Autograd adds into a gradient, so none may be a saved tensor itself.
     returned = {ops.base_of(node) for node in builder.graph.output_node().all_input_nodes} - early.scaled
     for node in reversed(early.moved):
@@ -144,4 +137,4 @@ def _times(builder: Builder, gradient: fx.Node, factor: fx.Node) -> fx.Node:
 def _end_of_forward(graph: fx.Graph) -> fx.Node:
     """The first write to an input, or else the first node of the backward."""
     body = (node for node in graph.nodes if node.op != "placeholder")
-    return next(node for node in body if not nodes.is_forward(node) or ops.is_mutating(node.target))
+    return next(node for node in body if not aot.is_forward(node) or ops.is_mutating(node.target))

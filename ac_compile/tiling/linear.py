@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import ops
-from ..joint._torch.ops import named_arguments
-from ..joint.nodes import name_of
+from ..joint import named_arguments, nodes, ops
+from ..joint.nodes import op_of
 from .rules import RULES
 
 _SAFE_RANGE = (torch.float32, torch.float64, torch.bfloat16)
@@ -45,9 +43,9 @@ def is_linear(node: fx.Node, scaled: Container[fx.Node]) -> bool:
     """Whether multiplying its `scaled` inputs by a number multiplies its results by that number."""
     if nodes.is_tensor(node) and nodes.value_of(node).dtype not in _SAFE_RANGE:
         return False
-    if nodes.is_element(node):
+    if ops.is_element(node):
         return True
-    if not name_of(node) or node.target is torch.ops.aten.view.dtype:
+    if not op_of(node) or node.target is torch.ops.aten.view.dtype:
         return False
     given = named_arguments(node)
     if given.get("rounding_mode") or given.get("reduce"):
@@ -61,7 +59,7 @@ def is_linear(node: fx.Node, scaled: Container[fx.Node]) -> bool:
 
 
 def _groups(node: fx.Node) -> list[set[str]]:
-    name = name_of(node)
+    name = op_of(node)
     is_derivative = "_backward" in name and (name in RULES or torch.Tag.pointwise in node.target.tags)
     if is_derivative or ops.is_view(node) or name in _KEEP_ZERO.split():
         return [{next(iter(named_arguments(node)))}]
@@ -72,11 +70,11 @@ def _scales(entry: Any, scaled: Container[fx.Node]) -> bool:
     """Zero is a multiple of anything."""
     if isinstance(entry, fx.Node) and entry in scaled:
         return True
-    while isinstance(entry, fx.Node) and name_of(entry):
+    while isinstance(entry, fx.Node) and op_of(entry):
         if nodes.is_constant(entry):
             entry = entry.args[1]
-        elif ops.is_view(entry) or name_of(entry) in ("scalar_tensor", *_KEEP_ZERO.split()):
+        elif ops.is_view(entry) or op_of(entry) in ("scalar_tensor", *_KEEP_ZERO.split()):
             entry = entry.args[0]
         else:
-            return name_of(entry) in ("zeros", "zeros_like", "new_zeros")
+            return op_of(entry) in ("zeros", "zeros_like", "new_zeros")
     return isinstance(entry, int | float) and entry == 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from ..joint import nodes
+from ..joint import aot, kinds, nodes, ops
 from .region import Region
 from .sizes import Scale
 
@@ -26,8 +26,8 @@ def span(order: list[fx.Node], region: Region) -> list[fx.Node]:
 
 def pass_windows(order: list[fx.Node], position: dict[fx.Node, int], region: Region) -> list[list[fx.Node]]:
     """The stretch of the graph that the region covers in each pass that it is in."""
-    members = [*region.splits, *region.values()]
-    places = ([position[n] for n in members if nodes.is_forward(n) == forward] for forward in (True, False))
+    members = [*region.slicings, *region.values()]
+    places = ([position[n] for n in members if aot.is_forward(n) == forward] for forward in (True, False))
     return [order[min(each) : max(each) + 1] for each in places if each]
 
 
@@ -55,7 +55,7 @@ def _earliest(window: list[fx.Node], region: Region) -> dict[fx.Node, int]:
     for node in window:
         sources = (source for source in node.all_input_nodes if source in waits)
         waits[node] = max((waits[s] + _waits_for_loop(node, s, region) for s in sources), default=0)
-        if not nodes.is_pure(node):  # Draws and effects keep their order.
+        if not kinds.is_movable(node):  # Draws and effects keep their order.
             waits[node] = last_effect = max(waits[node], last_effect)
     return waits
 
@@ -63,7 +63,7 @@ def _earliest(window: list[fx.Node], region: Region) -> dict[fx.Node, int]:
 def _delay_growth(window: list[fx.Node], region: Region, scale: Scale, waits: dict[fx.Node, int]) -> None:
     """A result no smaller than its inputs is better made in the loop that reads it than held until then."""
     for node in reversed(window):
-        if not nodes.is_pure(node) or nodes.is_element(node) or not nodes.is_tensor(node):
+        if not kinds.is_movable(node) or ops.is_element(node) or not nodes.is_tensor(node):
             continue
         grows = all(scale.elements(source) <= scale.elements(node) for source in node.all_input_nodes)
         if grows and node.users and all(user in waits for user in node.users):

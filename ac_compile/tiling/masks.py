@@ -5,13 +5,10 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import fakes as glue
-from ..joint._torch import ops
-from ..joint._torch.ops import named_arguments
-from ..joint.nodes import name_of, value_of
+from ..joint import aot, kinds, named_arguments, nodes, ops, tags
+from ..joint.nodes import op_of, value_of
 from .builder import Builder
-from .sizes import Scale, floor_divide, is_computable, is_dense, quotient, shape_of
+from .sizes import NEVER_STORED, STAYS_WHOLE, Scale, floor_divide, is_computable, is_dense, quotient, shape_of
 
 aten = torch.ops.aten
 BITS = 8
@@ -22,12 +19,12 @@ LEAST_SHARE = 4
 def draw_masks_apart(builder: Builder) -> None:
     """A dropout becomes the same whole draw and a product, which can be tiled."""
     for node in list(builder.graph.nodes):
-        if name_of(node) == "native_dropout" and _can_draw_apart(node):
+        if op_of(node) == "native_dropout" and _can_draw_apart(node):
             _draw_apart(builder, node)
     for node in builder.graph.nodes:
         # Compared whole, Inductor's random numbers are never stored.
-        if _is_mask(node) and any(map(nodes.is_random, node.all_input_nodes)):
-            node.meta[nodes.STAYS_WHOLE] = True
+        if _is_mask(node) and any(map(kinds.is_random, node.all_input_nodes)):
+            node.meta[STAYS_WHOLE] = True
 
 
 def _can_draw_apart(node: fx.Node) -> bool:
@@ -42,7 +39,7 @@ def _draw_apart(builder: Builder, node: fx.Node) -> None:
     tensor = value_of(source)
     builder.place_before(node)
     builder.imitate(node)
-    if glue.dropout_is_bernoulli(tensor.device):
+    if tensor.device.type == "cpu":  # Its kernel draws as `bernoulli` does. Accelerators have a fused one.
         blank = builder.full(shape_of(tensor), False, tensor, torch.bool)
         mask = builder.call(aten.bernoulli.p, blank, 1 - chance)
     else:
@@ -64,10 +61,10 @@ def saved_masks(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[fx.Node
         node
         for node in graph.nodes
         if _is_mask(node)
-        and nodes.is_forward(node)
+        and aot.is_forward(node)
         and scale.computed_bytes(node) >= least_bytes
         and any(map(_reads_in_backward, node.users))
-        and not nodes.has_binding_tag(node)
+        and not tags.is_binding(node)
         and all(map(is_computable, value_of(node).shape))
         and value_of(node).dim() > 0
         and is_dense(value_of(node))
@@ -75,7 +72,7 @@ def saved_masks(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[fx.Node
 
 
 def _reads_in_backward(user: fx.Node) -> bool:
-    return user.op != "output" and not nodes.is_forward(user)
+    return user.op != "output" and not aot.is_forward(user)
 
 
 def pack(builder: Builder, mask: fx.Node, *, for_forward: bool, fused: bool) -> None:
@@ -87,10 +84,10 @@ def pack(builder: Builder, mask: fx.Node, *, for_forward: bool, fused: bool) -> 
     builder.imitate(mask)
     packed = _packed(builder, mask, working)
     for forward in (True, False) if for_forward else (False,):
-        group = [r for r in readers if nodes.is_forward(r) == forward and not ops.is_mutating(r.target)]
+        group = [r for r in readers if aot.is_forward(r) == forward and not ops.is_mutating(r.target)]
         if group:
             builder.place_before(group[0])
-            builder.imitate(group[0], tagged=False, phase=nodes.FORWARD if forward else nodes.BACKWARD)
+            builder.imitate(group[0], tagged=False, phase=aot.FORWARD if forward else aot.BACKWARD)
             unpacked = _unpacked(builder, packed, value_of(mask), working)
             for reader in group:
                 reader.replace_input_with(mask, unpacked)
@@ -106,7 +103,7 @@ def _bit_values(builder: Builder, device: torch.device) -> fx.Node:
 def _passing(node: fx.Node) -> fx.Node:
     """Floats that only stand in for bytes are no reason to tile."""
     if value_of(node).is_floating_point():
-        node.meta[nodes.NEVER_STORED] = True
+        node.meta[NEVER_STORED] = True
     return node
 
 
@@ -122,7 +119,7 @@ def _packed(builder: Builder, mask: fx.Node, working: torch.dtype) -> fx.Node:
     bits = _passing(builder.call(aten.mul.Tensor, eighths, values))
     total = builder.call(aten.sum.dim_IntList, bits, [-2], True, dtype=working)
     packed = builder.cast(total, torch.uint8)
-    total.meta[nodes.STAYS_WHOLE] = packed.meta[nodes.STAYS_WHOLE] = True
+    total.meta[STAYS_WHOLE] = packed.meta[STAYS_WHOLE] = True
     return packed
 
 

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import aot
-from ..joint._torch import fakes as glue
-from . import masks, prepare, survey
+from ..joint import aot, fakes, nodes, ops, passes, symbols
+from . import masks, survey
 from .recipe import Original, Recipe, Rewritten, apply, start_draft, tile_counts
 from .sizes import Scale, SizeOf
 from .values import input_values
@@ -63,7 +61,7 @@ def candidates(
     joint: fx.GraphModule,
     num_fwd_outputs: int,
     size_of: SizeOf,
-    least_of: SizeOf = glue.traced_value,
+    least_of: SizeOf = symbols.traced_value,
     fused: bool = False,
 ) -> list[Candidate]:
     """From the mildest to the most aggressive. No condition asks more of a size than `least_of` gives."""
@@ -71,10 +69,11 @@ def candidates(
     least_mask = LEAST_BYTES // masks.LEAST_SHARE
     if not any(scale.computed_bytes(node) >= LEAST_BYTES for node in joint.graph.nodes):
         return []
-    if not prepare.can_rewrite(joint.graph):
+    # With a write in the middle, the order of the rest is not free.
+    if not all(passes.is_epilogue(node) for node in joint.graph.nodes if ops.is_mutating(node.target)):
         return []
     original = Original(joint, num_fwd_outputs, scale, fused)
-    with glue.faking(input_values(joint.graph)):
+    with fakes.faking(input_values(joint.graph)):
         draft = start_draft(original, draws_apart=True)
         blocks = survey.find_blocks(draft.graph, draft.scale, LEAST_BYTES)
         step = survey.find_step(draft.graph, draft.scale, LEAST_BYTES)

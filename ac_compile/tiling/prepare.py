@@ -5,71 +5,43 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import aot, ops
-from ..joint._torch import fakes as glue
-from ..joint._torch.ops import named_arguments
-from ..joint.nodes import name_of, value_of
+from ..joint import aot, kinds, named_arguments, nodes, ops, passes, symbols, tags
+from ..joint.nodes import op_of, value_of
+from . import _torch
 from .builder import Builder
 from .rules import MEAN, NO_REDUCTION
-from .sizes import is_computable, is_dense, shape_of
-from .splits import MOST_DROPPED_ROWS, is_reshape
+from .sizes import STAYS_WHOLE, is_computable, is_dense, shape_of
+from .slicings import MOST_DROPPED_ROWS, is_reshape
 
 aten = torch.ops.aten
 _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
 
 
-def can_rewrite(graph: fx.Graph) -> bool:
-    """Whether its only writes are the final ones to its inputs, so that any order of the rest is right."""
-    writes = (node for node in graph.nodes if ops.is_mutating(node.target))
-    return all(
-        name_of(node) == "copy_" and node.args[0].op == "placeholder" and _is_only_returned(node)
-        for node in writes
-    )
-
-
-def _is_only_returned(node: fx.Node) -> bool:
-    return all(user.op == "output" for user in node.users)
-
-
 def copy_in_passes(graph: fx.Graph, num_fwd_outputs: int) -> fx.Graph:
     """A copy in the order inputs, forward, backward, writes, with every node's pass tagged."""
-    forward = _forward_nodes(graph, num_fwd_outputs)
+    backward = passes.backward_nodes(list(graph.nodes), aot.outputs_of(graph)[:num_fwd_outputs])
 
     def stage(node: fx.Node) -> int:
         if node.op in ("placeholder", "output"):
             return 0 if node.op == "placeholder" else 4
-        return 3 if ops.is_mutating(node.target) else 1 if node in forward else 2
+        return 3 if ops.is_mutating(node.target) else 2 if node in backward else 1
 
     copy = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
-    glue.copy_calling_convention(graph, copy)
+    _torch.copy_calling_convention(graph, copy)
     for node in sorted(graph.nodes, key=stage):
         copies[node] = copy.node_copy(node, copies.__getitem__)
-        if stage(node) in (1, 2) and not str(node.meta.get("partitioner_tag")).startswith("must_be"):
-            copies[node].meta["partitioner_tag"] = nodes.FORWARD if node in forward else nodes.BACKWARD
+        if stage(node) in (1, 2) and not aot.is_bound_to_its_pass(node):
+            aot.set_pass(copies[node], node in backward)
     return copy
-
-
-def _forward_nodes(graph: fx.Graph, num_fwd_outputs: int) -> set[fx.Node]:
-    """What the forward's outputs need, and what was traced there and reads nothing from the backward."""
-    forward = {node for node in aot.outputs_of(graph)[:num_fwd_outputs] if isinstance(node, fx.Node)}
-    for node in reversed(graph.nodes):
-        if node in forward:
-            forward.update(node.all_input_nodes)
-    for node in graph.nodes:
-        is_late = aot.is_backward_input(node) if node.op == "placeholder" else aot.traced_in_backward(node)
-        if (nodes.is_element(node) or not is_late) and forward.issuperset(node.all_input_nodes):
-            forward.add(node)
-    return forward
 
 
 def respell(builder: Builder) -> None:
     for node in list(builder.graph.nodes):
-        if name_of(node) and not nodes.has_binding_tag(node):
+        if op_of(node) and not tags.is_binding(node):
             _skip_views(node)
     for node in list(builder.graph.nodes):
-        if rewrite := _RESPELLINGS.get(name_of(node)):
+        if rewrite := _RESPELLINGS.get(op_of(node)):
             builder.place_before(node)
             builder.imitate(node)
             rewrite(builder, node)
@@ -80,40 +52,40 @@ def respell(builder: Builder) -> None:
 
 def remove_unused(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
-        if not node.users and nodes.is_pure(node) and node.op != "placeholder":
+        if not node.users and kinds.is_movable(node):
             graph.erase_node(node)
 
 
 def _skip_views(node: fx.Node) -> None:
     """Fewer views mean fewer nodes in a tile, and rows that are not tied to a passing shape."""
-    if not ops.is_view(node) or not nodes.is_tensor(node) or name_of(node) == "as_strided":
+    if not ops.is_view(node) or not nodes.is_tensor(node) or op_of(node) == "as_strided":
         return
     source = node.args[0]
-    if name_of(node) in ("view", "_unsafe_view") and is_reshape(node) and _is_plain_reshape(source):
+    if op_of(node) in ("view", "_unsafe_view") and is_reshape(node) and _is_plain_reshape(source):
         node.update_arg(0, source := source.args[0])
-    elif name_of(node) == name_of(source) == "t" and not nodes.has_binding_tag(source):
+    elif op_of(node) == op_of(source) == "t" and not tags.is_binding(source):
         source = source.args[0]
-    is_idle = is_reshape(node) or name_of(node) in ("alias", "detach", "expand") or source is not node.args[0]
+    is_idle = is_reshape(node) or op_of(node) in ("alias", "detach", "expand") or source is not node.args[0]
     if is_idle and _layout(node) == _layout(source):
         node.replace_all_uses_with(source, delete_user_cb=lambda user: user.op != "output")
 
 
 def _is_plain_reshape(node: fx.Node) -> bool:
-    is_view = name_of(node) in ("view", "_unsafe_view") and is_reshape(node)
-    return is_view and is_dense(value_of(node.args[0])) and not nodes.has_binding_tag(node)
+    is_view = op_of(node) in ("view", "_unsafe_view") and is_reshape(node)
+    return is_view and is_dense(value_of(node.args[0])) and not tags.is_binding(node)
 
 
 def _layout(node: fx.Node) -> list[tuple[object, object]]:
     tensor = value_of(node)
-    strides = map(glue.expression, tensor.stride())
+    strides = map(symbols.expression, tensor.stride())
     return [(size, size != 1 and stride) for size, stride in zip(shape_of(tensor), strides, strict=True)]
 
 
 def _pin_raw_storages(graph: fx.Graph) -> None:
     """`as_strided` sees the storage behind its input, which joined tiles may lay out in another way."""
     for node in graph.nodes:
-        if name_of(node).startswith("as_strided") and not is_reshape(node):
-            nodes.producer(ops.base_of(node.args[0])).meta[nodes.STAYS_WHOLE] = True
+        if op_of(node).startswith("as_strided") and not is_reshape(node):
+            nodes.producer(ops.base_of(node.args[0])).meta[STAYS_WHOLE] = True
 
 
 def _pin_batch_statistics(graph: fx.Graph) -> None:
@@ -122,18 +94,18 @@ def _pin_batch_statistics(graph: fx.Graph) -> None:
     Summed in another order, the statistics would also round differently, which flips ReLUs downstream.
     """
     for node in graph.nodes:
-        if name_of(node) == "var_mean" and 0 in (named_arguments(node).get("dim") or ()):
+        if op_of(node) == "var_mean" and 0 in (named_arguments(node).get("dim") or ()):
             source = ops.base_of(node.args[0])
-            if name_of(source) == "prims.convert_element_type":
+            if op_of(source) == "prims.convert_element_type":
                 source = ops.base_of(source.args[0])
-            node.meta[nodes.STAYS_WHOLE] = nodes.producer(source).meta[nodes.STAYS_WHOLE] = True
+            node.meta[STAYS_WHOLE] = nodes.producer(source).meta[STAYS_WHOLE] = True
 
 
 def _size_from_inputs(builder: Builder, node: fx.Node) -> None:
     """Asking a tensor for its size would need it whole."""
     size = value_of(node)
     if node.args[0].op != "placeholder" and isinstance(size, torch.SymInt) and is_computable(size):
-        found = builder.size(glue.expression(size))
+        found = builder.size(symbols.expression(size))
         if isinstance(found, fx.Node):
             node.replace_all_uses_with(found)
 
@@ -141,7 +113,7 @@ def _size_from_inputs(builder: Builder, node: fx.Node) -> None:
 def _fill(builder: Builder, node: fx.Node) -> None:
     value = value_of(node)
     if value.layout == torch.strided and all(map(is_computable, value.shape)) and is_dense(value):
-        node.replace_all_uses_with(builder.full(shape_of(value), _FILLS[name_of(node)], value))
+        node.replace_all_uses_with(builder.full(shape_of(value), _FILLS[op_of(node)], value))
 
 
 def _padding(builder: Builder, node: fx.Node) -> None:
@@ -203,7 +175,7 @@ def _picks_one_in_each_row(given: dict, shape: list) -> bool:
         return False
     rows, labels = given["indices"]
     counts_up = rows.target is aten.arange.default or (
-        name_of(rows) == "prims.iota" and (rows.kwargs["start"], rows.kwargs["step"]) == (0, 1)
+        op_of(rows) == "prims.iota" and (rows.kwargs["start"], rows.kwargs["step"]) == (0, 1)
     )
     scores = value_of(given["self"])
     return (

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import fakes as glue
-from . import masks, prepare, survey
+from ..joint import fakes, nodes, rounded
+from . import _torch, masks, prepare, survey
 from .builder import Builder
 from .early import find_early_gradients, move_early
 from .region import Region
@@ -54,7 +53,7 @@ def tile_counts(sites: list[survey.Site], most_tiles: int, new_nodes: float, lea
 def _tiles_for(site: survey.Site, tile_bytes: float) -> int:
     """A power of two, which divides the usual sizes and so gives tiles of one shape."""
     parts = round(site.largest_bytes / max(tile_bytes, site.edge_bytes / 2))
-    return min(1 << max(0, parts - 1).bit_length(), site.most_tiles)
+    return min(rounded(max(parts, 1), 1), site.most_tiles)
 
 
 @dataclass
@@ -84,8 +83,10 @@ class Draft:
 
     def tile(self, site: survey.Site, count: int, name: str) -> None:
         # Tiling another block may have taken some of its ops.
-        region = Region({op: split for op, split in site.region.splits.items() if not glue.is_erased(op)})
-        if not region.splits:
+        region = Region(
+            {op: slicing for op, slicing in site.region.slicings.items() if not _torch.is_erased(op)}
+        )
+        if not region.slicings:
             return
         if early := find_early_gradients(self.graph, region, self.scale):
             region = move_early(self.builder, region, early)
@@ -128,7 +129,7 @@ def start_draft(original: Original, *, draws_apart: bool) -> Draft:
 
 def apply(recipe: Recipe, original: Original, least_bytes: int) -> Rewritten:
     joint = original.joint
-    with glue.faking(input_values(joint.graph)):
+    with fakes.faking(input_values(joint.graph)):
         draft = start_draft(original, draws_apart=recipe.packs)
         most_nodes = len(draft.graph.nodes) + recipe.new_nodes(joint)
         if recipe.packs:
@@ -141,7 +142,7 @@ def apply(recipe: Recipe, original: Original, least_bytes: int) -> Rewritten:
             draft.tile_blocks(recipe.most_tiles // recipe.step_tiles, new_nodes, least_bytes)
         prepare.remove_unused(draft.graph)
     draft.graph.lint()
-    module = glue.module_like(joint, draft.graph)
+    module = _torch.module_like(joint, draft.graph)
     regions = tuple(
         text if times == 1 else f"{text} ({times} times)" for text, times in draft.regions.items()
     )

@@ -8,38 +8,37 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import ops
+from ..joint import nodes, ops
 from .rules import Whole
 from .sizes import Size, plain
-from .splits import Axis, Split, split_at
+from .slicings import Axis, Slicing, slicing_at
 
 Test = Callable[[fx.Node], bool]
 
 
 @dataclass
 class Region:
-    """Any set of splits computes the right values: what is read in another way is first put together."""
+    """Any set of slicings computes the right values: what is read in another way is first put together."""
 
-    splits: dict[fx.Node, Split] = field(default_factory=dict)
+    slicings: dict[fx.Node, Slicing] = field(default_factory=dict)
 
     def __contains__(self, node: fx.Node) -> bool:
-        return nodes.producer(node) in self.splits
+        return nodes.producer(node) in self.slicings
 
     def values(self) -> list[fx.Node]:
-        return [result for op in self.splits for _, result in nodes.results(op)]
+        return [result for op in self.slicings for _, result in nodes.results(op)]
 
     def part(self, value: fx.Node) -> Axis | Whole:
         """What a tile holds of one of the region's results."""
-        return self.splits[nodes.producer(value)].outputs[value.args[1] if nodes.is_element(value) else 0]
+        return self.slicings[nodes.producer(value)].outputs[value.args[1] if ops.is_element(value) else 0]
 
     def reads_tile(self, reader: fx.Node, value: fx.Node) -> bool:
         """Whether each tile of `reader` needs only the same tile of `value`."""
         if reader not in self or value not in self:
             return False
-        if nodes.is_element(reader) or self.part(value) is Whole.SAME:
+        if ops.is_element(reader) or self.part(value) is Whole.SAME:
             return True
-        wanted = self.splits[reader].inputs
+        wanted = self.slicings[reader].inputs
         slots = [slot for slot, operand in nodes.operands(reader).items() if operand is value]
         return all(wanted.get(slot) == self.part(value) for slot in slots)
 
@@ -57,7 +56,7 @@ class Region:
 
     def shortest(self) -> Size:
         """The fewest rows of any tensor in it. Tiles are laid out on these, so that none is empty."""
-        lengths = {axis.rows for split in self.splits.values() for axis in split.axes()}
+        lengths = {axis.rows for slicing in self.slicings.values() for axis in slicing.axes()}
         some = next(iter(lengths))
         return min(lengths, key=lambda rows: plain(rows - some))  # Slices and paddings add plain numbers.
 
@@ -69,13 +68,13 @@ class Region:
         while pending:
             op = pending.popleft()
             for neighbour, place, axis in self._neighbours(op, down, up):
-                if neighbour in self.splits or not allowed(neighbour):
+                if neighbour in self.slicings or not allowed(neighbour):
                     continue
-                split = split_at(neighbour, place, axis)
-                if split and (
-                    least_rows is None or all(plain(a.rows - least_rows) >= 0 for a in split.axes())
+                slicing = slicing_at(neighbour, place, axis)
+                if slicing and (
+                    least_rows is None or all(plain(a.rows - least_rows) >= 0 for a in slicing.axes())
                 ):
-                    self.splits[neighbour] = split
+                    self.slicings[neighbour] = slicing
                     pending.append(neighbour)
 
     def _neighbours(
@@ -84,24 +83,24 @@ class Region:
         for _, result in nodes.results(op):
             axis = self.part(result)
             if isinstance(axis, Axis) and down(result):
-                for reader in filter(nodes.name_of, result.users):
+                for reader in filter(nodes.op_of, result.users):
                     slots = (slot for slot, operand in nodes.operands(reader).items() if operand is result)
                     yield from ((reader, slot, axis) for slot in slots)
         operands = nodes.operands(op)
-        for slot, axis in self.splits[op].inputs.items():
+        for slot, axis in self.slicings[op].inputs.items():
             if up(operand := operands[slot]):
-                yield nodes.producer(operand), operand.args[1] if nodes.is_element(operand) else 0, axis
+                yield nodes.producer(operand), operand.args[1] if ops.is_element(operand) else 0, axis
 
     def bridged(self, window: list[fx.Node]) -> Region:
         """With the small ops in `window` that lead from one of its ops to another, as a softmax's sums do."""
         inside = set(window)
-        grown = Region(dict(self.splits))
-        start = [node for node in window if node in self.splits]
+        grown = Region(dict(self.slicings))
+        start = [node for node in window if node in self.slicings]
         # The number of tiles may be settled already, so no op may join that has fewer rows to fill them.
         grown.grow(start, lambda _: True, lambda _: False, inside.__contains__, least_rows=self.shortest())
         for node in reversed(window):
-            if node in grown.splits and node not in self.splits and not grown._feeds_a_tile(node):
-                del grown.splits[node]
+            if node in grown.slicings and node not in self.slicings and not grown._feeds_a_tile(node):
+                del grown.slicings[node]
         return grown
 
     def _feeds_a_tile(self, op: fx.Node) -> bool:
@@ -114,26 +113,26 @@ class Region:
             value = pending.pop()
             if value in self and isinstance(self.part(value), Axis):
                 op = nodes.producer(value)
-                del self.splits[op]
+                del self.slicings[op]
                 pending += filter(is_large, op.all_input_nodes)
 
     def drop_idle_views(self, position: dict[fx.Node, int]) -> None:
         """Leave out the views at its edges, which would be taken once a tile for nothing."""
-        views = sorted(filter(ops.is_view, self.splits), key=position.__getitem__)
+        views = sorted(filter(ops.is_view, self.slicings), key=position.__getitem__)
         for view in views:
             # An expand stays, so that what is sliced is its small input.
-            is_expand = nodes.name_of(view) == "expand" and self.splits[view].inputs
+            is_expand = nodes.op_of(view) == "expand" and self.slicings[view].inputs
             if not is_expand and not self.reads_tile(view, view.args[0]):
-                del self.splits[view]
+                del self.slicings[view]
         for view in reversed(views):
-            if view in self.splits and not self._feeds_a_tile(view):
-                del self.splits[view]
+            if view in self.slicings and not self._feeds_a_tile(view):
+                del self.slicings[view]
 
 
 def grown_from(value: fx.Node, axis: Axis, down: Test, up: Test, taken: Container[fx.Node]) -> Region:
     """The ops that the rows of `value` can be followed to."""
     op = nodes.producer(value)
-    split = split_at(op, value.args[1] if nodes.is_element(value) else 0, axis)
-    region = Region({op: split} if split else {})
-    region.grow(list(region.splits), down, up, allowed=lambda node: node not in taken)
+    slicing = slicing_at(op, value.args[1] if ops.is_element(value) else 0, axis)
+    region = Region({op: slicing} if slicing else {})
+    region.grow(list(region.slicings), down, up, allowed=lambda node: node not in taken)
     return region

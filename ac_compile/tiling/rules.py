@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..joint._torch.ops import named_arguments
-from ..joint.nodes import Slot, name_of, operands, returned_values, value_of
+from ..joint import named_arguments
+from ..joint.nodes import Slot, op_of, operands, returned_values, value_of
 from .sizes import shape_of
 
 
@@ -36,8 +36,8 @@ MEAN, NO_REDUCTION = 1, 0  # Values of a loss's `reduction`.
 
 
 def ways(node: fx.Node) -> Iterable[Way]:
-    if name_of(node) in RULES:
-        return RULES[name_of(node)](node)
+    if op_of(node) in RULES:
+        return RULES[op_of(node)](node)
     return _pointwise(node) if torch.Tag.pointwise in node.target.tags else ()
 
 
@@ -91,7 +91,7 @@ def _pointwise(node: fx.Node) -> Iterator[Way]:
 def _permutation(node: fx.Node) -> Iterator[Way]:
     rank, given = _rank(node), named_arguments(node)
     order = list(given.get("dims", range(rank)))
-    if name_of(node) != "permute" and rank > 1:
+    if op_of(node) != "permute" and rank > 1:
         first, second = given.get("dim0", 0), given.get("dim1", 1)
         order[first], order[second] = order[second], order[first]
     for dim, source in enumerate(order):
@@ -146,8 +146,8 @@ def _reduction(node: fx.Node) -> Iterator[Way]:
         if dim not in reduced:
             kept = dim if _rank(node) == rank else dim - sum(other < dim for other in reduced)
             yield Way({_first(node): dim}, (kept,) * len(returned_values(node)))
-        elif name_of(node) in ("sum", "mean"):
-            yield Way({_first(node): dim}, (Whole.SUM,), is_mean=name_of(node) == "mean")
+        elif op_of(node) in ("sum", "mean"):
+            yield Way({_first(node): dim}, (Whole.SUM,), is_mean=op_of(node) == "mean")
 
 
 @_rule("mm bmm addmm baddbmm")

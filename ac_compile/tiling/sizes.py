@@ -11,16 +11,20 @@ import sympy
 import torch
 from torch import fx
 
-from ..joint._torch import fakes as glue
-from ..joint._torch import ops
-from ..joint.nodes import NEVER_STORED, is_constant, is_tensor, value_of
+from ..joint import ops, symbols
+from ..joint.nodes import is_constant, is_tensor, value_of
+
+STAYS_WHOLE = "ac_compile_stays_whole"
+"""A key of `meta`, on nodes that no region may take."""
+NEVER_STORED = "ac_compile_never_stored"
+"""A key of `meta`, on nodes that the compiler folds into their readers."""
 
 Size: TypeAlias = int | sympy.Expr
 SizeOf: TypeAlias = Callable[[int | torch.SymInt], int]
 
 
 def shape_of(tensor: torch.Tensor) -> list[Size]:
-    return [glue.expression(size) for size in tensor.shape]
+    return [symbols.expression(size) for size in tensor.shape]
 
 
 def plain(size: Size) -> Size:
@@ -40,22 +44,22 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def floor_divide(size: Size, divisor: int) -> Size:
-    return size // divisor if isinstance(size, int) else plain(glue.FloorDiv(size, divisor))
+    return size // divisor if isinstance(size, int) else plain(symbols.FloorDiv(size, divisor))
 
 
 def is_computable(size: int | torch.SymInt) -> bool:
     """Whether it is positive, and the graph's inputs give it through +, * and //."""
     if isinstance(size, int):
         return size > 0
-    kinds = (sympy.Symbol, sympy.Integer, sympy.Add, sympy.Mul, sympy.Pow, glue.FloorDiv)
-    terms = sympy.preorder_traversal(sympy.sympify(glue.expression(size)))
-    return not glue.is_data_dependent(size) and all(isinstance(term, kinds) for term in terms)
+    kinds = (sympy.Symbol, sympy.Integer, sympy.Add, sympy.Mul, sympy.Pow, symbols.FloorDiv)
+    terms = sympy.preorder_traversal(sympy.sympify(symbols.expression(size)))
+    return not symbols.is_data_dependent(size) and all(isinstance(term, kinds) for term in terms)
 
 
 def stride_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions from outermost to innermost. Those of size 1 stay where they are."""
     wide = [dim for dim, size in enumerate(shape_of(tensor)) if size != 1]
-    ordered = iter(sorted(wide, key=lambda dim: -glue.traced_value(tensor.stride(dim))))
+    ordered = iter(sorted(wide, key=lambda dim: -symbols.traced_value(tensor.stride(dim))))
     return [next(ordered) if dim in wide else dim for dim in range(tensor.dim())]
 
 
@@ -63,8 +67,8 @@ def is_dense(tensor: torch.Tensor, order: list[int] | None = None) -> bool:
     """Whether its elements lie side by side, with the dimensions in this order or else in their own."""
     expected = 1
     for dim in reversed(range(tensor.dim()) if order is None else order):
-        size = glue.traced_value(tensor.shape[dim])
-        if size != 1 and glue.traced_value(tensor.stride(dim)) != expected:
+        size = symbols.traced_value(tensor.shape[dim])
+        if size != 1 and symbols.traced_value(tensor.stride(dim)) != expected:
             return False
         expected *= size
     return True
@@ -73,7 +77,7 @@ def is_dense(tensor: torch.Tensor, order: list[int] | None = None) -> bool:
 class Scale:
     """Weighs nodes at the shape being planned."""
 
-    def __init__(self, size_of: SizeOf, least_of: SizeOf = glue.traced_value) -> None:
+    def __init__(self, size_of: SizeOf, least_of: SizeOf = symbols.traced_value) -> None:
         self.size_of = size_of
         self.least_of = least_of
         """The highest lower bound that a guard may put on a size."""

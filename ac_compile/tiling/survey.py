@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import fakes as glue
+from ..joint import kinds, nodes, symbols
 from ..joint.nodes import value_of
 from .loops import pass_windows
 from .region import Region, grown_from
 from .rules import Whole
-from .sizes import Scale, Size, is_computable, plain
-from .splits import Axis, can_tile, is_reshape
+from .sizes import STAYS_WHOLE, Scale, Size, is_computable, plain
+from .slicings import Axis, can_tile, is_reshape
 
 _WIDE = 0.45
 """A block spreads through tensors with this share of its largest's elements: just under a gate's half."""
@@ -62,7 +61,7 @@ def find_blocks(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[Site]:
         options = []
         for value, axis in _axes(_reshapes_near(seed, scale)):
             region = grown_from(value, axis, down=is_wide, up=is_wide, taken=taken)
-            tried.update(op for op in region.splits if any(is_wide(v) for _, v in nodes.results(op)))
+            tried.update(op for op in region.slicings if any(is_wide(v) for _, v in nodes.results(op)))
             region.drop_whole(is_wide)
             region.drop_idle_views(position)
             options.append(_site(region, value, axis, scale))
@@ -72,8 +71,8 @@ def find_blocks(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[Site]:
                 best.region = best.region.bridged([node for node in window if node not in taken])
             sites.append(best)
             stays_whole = max(stays_whole, _joined_bytes(best.region, scale, max))
-            taken.update(best.region.splits)
-            tried.update(best.region.splits)
+            taken.update(best.region.slicings)
+            tried.update(best.region.slicings)
     return sites
 
 
@@ -114,7 +113,7 @@ def _joined_bytes(region: Region, scale: Scale, combine: Callable[[list[int]], i
 
 
 def _may_be_tiled(node: fx.Node) -> bool:
-    return not nodes.is_random(nodes.producer(node)) and not node.meta.get(nodes.STAYS_WHOLE)
+    return not kinds.is_random(nodes.producer(node)) and not node.meta.get(STAYS_WHOLE)
 
 
 def _at_least(scale: Scale, elements: float) -> Callable[[fx.Node], bool]:
@@ -132,7 +131,7 @@ def _reshapes_near(seed: fx.Node, scale: Scale) -> list[fx.Node]:
     for node in near:
         if len(near) < _NEAR:
             near += [u for u in node.users if scale.elements(u) == scale.elements(seed) and u not in near]
-    return [seed, *(node for node in near if nodes.name_of(node) and is_reshape(node))]
+    return [seed, *(node for node in near if nodes.op_of(node) and is_reshape(node))]
 
 
 def _axes(values: list[fx.Node]) -> Iterator[tuple[fx.Node, Axis]]:
@@ -141,7 +140,7 @@ def _axes(values: list[fx.Node]) -> Iterator[tuple[fx.Node, Axis]]:
     for value in values:
         ahead: Size = 1
         for dim, size in enumerate(value_of(value).shape):
-            rows = plain(glue.expression(size))
+            rows = plain(symbols.expression(size))
             if rows != 1 and is_computable(size) and (ahead, rows) not in seen:
                 seen.add((ahead, rows))
                 yield value, Axis(dim, 1, rows)
@@ -152,7 +151,7 @@ def _site(region: Region, seed: fx.Node, axis: Axis, scale: Scale) -> Site:
     needed = region.needed_whole()
     tiled = (value for value in region.values() if isinstance(region.part(value), Axis))
     hidden = [scale.computed_bytes(value) for value in tiled if value not in needed]
-    rows = region.shortest() if region.splits else axis.rows
+    rows = region.shortest() if region.slicings else axis.rows
     shortfall = plain(axis.rows - rows)
     most_tiles = _most_tiles(value_of(seed).shape[axis.dim], shortfall, scale)
     edge = max(map(scale.computed_bytes, needed), default=0)
@@ -160,8 +159,8 @@ def _site(region: Region, seed: fx.Node, axis: Axis, scale: Scale) -> Site:
 
 
 def _most_tiles(length: int | torch.SymInt, shortfall: int, scale: Scale) -> int:
-    if isinstance(glue.expression(length), int):
-        return glue.traced_value(length) - shortfall
+    if isinstance(symbols.expression(length), int):
+        return symbols.traced_value(length) - shortfall
     # torch specialises sizes 0 and 1, so a tile of dynamic length has two rows or more.
     return (min(scale.size_of(length), scale.least_of(length)) - shortfall) // 2
 

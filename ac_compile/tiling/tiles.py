@@ -10,7 +10,7 @@ from torch import fx
 from ..joint import nodes
 from .builder import Builder
 from .sizes import Size, floor_divide, plain, quotient, shape_of
-from .splits import Axis
+from .slicings import Axis
 
 aten = torch.ops.aten
 

@@ -7,16 +7,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import ops
-from ..joint._torch.ops import named_arguments
-from ..joint.nodes import name_of, value_of
+from ..joint import named_arguments, nodes, ops
+from ..joint.nodes import op_of, value_of
 from .builder import Builder
 from .loops import Loop, loops, pass_windows
 from .region import Region
 from .rules import Whole
 from .sizes import Scale, Size, is_dense, shape_of, stride_order
-from .splits import Axis, Split, end_pad_index, is_reshape
+from .slicings import Axis, Slicing, end_pad_index, is_reshape
 from .tiles import Tiles, with_size
 
 aten = torch.ops.aten
@@ -87,10 +85,10 @@ class _Unroller:
         if self.tiles.count < _MANY_TILES:
             return copied
         for op in (
-            node for node in loop.body if node in self.region.splits and name_of(node) not in _MATMULS
+            node for node in loop.body if node in self.region.slicings and op_of(node) not in _MATMULS
         ):
             operands = nodes.operands(op)
-            for slot, axis in self.region.splits[op].inputs.items():
+            for slot, axis in self.region.slicings[op].inputs.items():
                 value = operands[slot]
                 if (
                     value not in self.region
@@ -101,28 +99,28 @@ class _Unroller:
         return copied
 
     def _piece(self, node: fx.Node, tile: int) -> fx.Node:
-        split = self.region.splits[nodes.producer(node)]
-        if nodes.is_element(node):
+        slicing = self.region.slicings[nodes.producer(node)]
+        if ops.is_element(node):
             self.builder.imitate(node)
             piece = self.builder.element(self.pieces[tile][node.args[0]], node.args[1])
         else:
             self.builder.imitate(node, tagged=False)
-            changes = self._operands(node, split, tile)
+            changes = self._operands(node, slicing, tile)
             self.builder.imitate(node)
-            if node in self.totals and name_of(node) in _MATMULS:
+            if node in self.totals and op_of(node) in _MATMULS:
                 return self._add_product(node, changes)
-            piece = self._apply(node, split, changes, tile)
+            piece = self._apply(node, slicing, changes, tile)
         if not nodes.is_tensor(node):
             return piece
-        if split.is_mean:
-            piece = self._weighted(piece, node, next(iter(split.inputs.values())), tile)
+        if slicing.is_mean:
+            piece = self._weighted(piece, node, next(iter(slicing.inputs.values())), tile)
         return self._add(node, piece, tile) if self.region.part(node) is Whole.SUM else piece
 
-    def _operands(self, node: fx.Node, split: Split, tile: int) -> dict[str, Any]:
+    def _operands(self, node: fx.Node, slicing: Slicing, tile: int) -> dict[str, Any]:
         given = named_arguments(node)
         changes: dict[str, Any] = {}
         for (name, place), operand in nodes.operands(node).items():
-            piece = self._read(operand, split.inputs.get((name, place)), tile)
+            piece = self._read(operand, slicing.inputs.get((name, place)), tile)
             if isinstance(given[name], list | tuple):
                 changes.setdefault(name, list(given[name]))[place] = piece
             else:
@@ -140,23 +138,23 @@ class _Unroller:
             self.slices[whole, axis] = self.tiles.cut(self.builder, whole, axis, tile)
         return self.slices[whole, axis]
 
-    def _apply(self, node: fx.Node, split: Split, changes: dict[str, Any], tile: int) -> fx.Node:
+    def _apply(self, node: fx.Node, slicing: Slicing, changes: dict[str, Any], tile: int) -> fx.Node:
         given = named_arguments(node)
         if is_reshape(node):
             return self.builder.reshape(next(iter(changes.values())), self._shape(node, tile))
         for name in given:
-            if name in _RESULT_SHAPES or (name == "input_size" and name_of(node).startswith("upsample")):
+            if name in _RESULT_SHAPES or (name == "input_size" and op_of(node).startswith("upsample")):
                 changes[name] = self.builder.shape(self._shape(node, tile))
             elif isinstance(given[name], fx.Node) and given[name] in self.region and name not in changes:
                 changes[name] = self.pieces[tile][given[name]]  # An attention's longest sequence.
         if "HxW" in given:  # GroupNorm is told its batch size.
             changes["N"] = self.builder.size(shape_of(value_of(changes["input"]))[0])
-        if split.dropped_rows is not None:
-            is_shortened = split.dropped_rows and tile == self.tiles.count - 1
-            changes["end"] = -split.dropped_rows if is_shortened else _TO_THE_END
-        if split.is_padding and tile < self.tiles.count - 1:
+        if slicing.dropped_rows is not None:
+            is_shortened = slicing.dropped_rows and tile == self.tiles.count - 1
+            changes["end"] = -slicing.dropped_rows if is_shortened else _TO_THE_END
+        if slicing.is_padding and tile < self.tiles.count - 1:
             changes["pad"] = list(given["pad"])
-            changes["pad"][end_pad_index(value_of(node).dim(), split.inputs["self", 0])] = 0
+            changes["pad"][end_pad_index(value_of(node).dim(), slicing.inputs["self", 0])] = 0
         return self.builder.call_like(node, changes)
 
     def _shape(self, node: fx.Node, tile: int) -> list[Size]:
@@ -177,7 +175,7 @@ class _Unroller:
 
     def _add(self, node: fx.Node, term: fx.Node, tile: int) -> fx.Node:
         """Small terms are added in pairs, as `sum` does: a long chain would round more."""
-        in_pairs = name_of(node) not in _MATMULS and self.scale.bytes(node) <= _PAIRED_BYTES
+        in_pairs = op_of(node) not in _MATMULS and self.scale.bytes(node) <= _PAIRED_BYTES
         waiting = self.totals.setdefault(node, [])
         if in_pairs or not waiting:
             term = self.builder.cast(term, _wide(node))

@@ -11,16 +11,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import fakes as glue
-from ..joint._torch import ops
+from ..joint import fakes, nodes, ops, symbols
 from ..joint.nodes import value_of
 
 _SHARED = "ac_compile_shares_value"
 
 
 class SharedValues:
-    """Use it inside `glue.faking`."""
+    """Use it inside `fakes.faking`."""
 
     def __init__(self) -> None:
         self._results: dict[Any, Any] = {}
@@ -46,7 +44,7 @@ class SharedValues:
         if id(tensor) not in self._seen:
             form: Any = id(tensor)
             if tensor.layout == torch.strided:
-                sizes = map(glue.expression, (*tensor.shape, *tensor.stride(), tensor.storage_offset()))
+                sizes = map(symbols.expression, (*tensor.shape, *tensor.stride(), tensor.storage_offset()))
                 form = *sizes, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
             self._seen[id(tensor)] = tensor, self._forms.setdefault(form, len(self._forms))
         return self._seen[id(tensor)][1]
@@ -63,7 +61,7 @@ def input_values(graph: fx.Graph) -> list[object]:
 
 def separate_values(graph: fx.Graph) -> None:
     """Call it before a rewritten graph is compiled: compilers read aliasing from the values' storages."""
-    with glue.faking(input_values(graph)):
+    with fakes.faking(input_values(graph)):
         for node in graph.nodes:
             if node.meta.pop(_SHARED, False) or _is_stale_view(node):
                 node.meta["val"] = evaluate(node)
@@ -73,4 +71,4 @@ def _is_stale_view(node: fx.Node) -> bool:
     if node.op != "call_function" or not ops.is_view(node):
         return False
     source = value_of(nodes.producer(node).args[0])
-    return not all(glue.share_storage(value, source) for value in nodes.returned_values(node))
+    return not all(fakes.share_storage(value, source) for value in nodes.returned_values(node))

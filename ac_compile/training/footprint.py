@@ -16,10 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..eager._torch.dispatch import inside_custom_function
-from ..eager._torch.tensors import plain_parts
-from ..joint._torch.ops import leaves
-from . import generators
+from ..eager import dispatch, generators, tensors
+from ..joint import leaves
 from ._torch import parallel, watching
 from .sharded import Sharding
 from .sharing import Surroundings
@@ -72,7 +70,7 @@ class _Gradient:
     readers: list[int] = field(default_factory=list)
 
 
-class Recorder:
+class Surveyor:
     def __init__(self, device: torch.device, allocated: Callable[[int], int]) -> None:
         self.device, self.allocated = device, allocated
         self.watcher = watching.Watcher(self._operator)
@@ -93,6 +91,10 @@ class Recorder:
         self._track(inputs, results, is_eager=False)
         self._link([tensor for tensor in inputs if tensor.requires_grad], results)
         self._add_event(0, 0)
+
+    def keep(self, nbytes: int) -> None:
+        """Counts memory that no operator makes, from now on."""
+        self._live += nbytes
 
     def inference(
         self, by_operator: Callable[..., Any], compiled: Callable[..., Any], args: Sequence[Any]
@@ -155,7 +157,7 @@ class Recorder:
             return
         made = self._track(inputs, results, is_eager=True)
         # An eager checkpoint runs its region again in the backward, and then keeps all of it.
-        in_region = inside_custom_function() or watching.has_saved_tensor_hooks()
+        in_region = dispatch.inside_custom_function() or watching.has_saved_tensor_hooks()
         self._replayed = self._replayed + made if in_region else 0
         is_recorded = torch.is_grad_enabled() or in_region
         sources = [tensor for tensor in inputs if tensor.requires_grad and is_recorded]
@@ -205,11 +207,13 @@ class Recorder:
         return self._gradient_of.setdefault(tensor, _Gradient(-1))
 
     def _bytes(self, tensor: Tensor) -> int:
-        parts = (part for part in plain_parts(tensor) if part.device == self.device)
+        parts = (part for part in tensors.plain_parts(tensor) if part.device == self.device)
         return sum(self.allocated(part.numel() * part.element_size()) for part in parts)
 
-    def _storages_of(self, tensors: list[Tensor]) -> list[torch.UntypedStorage]:
-        parts = (part for tensor in tensors for part in plain_parts(tensor) if part.device == self.device)
+    def _storages_of(self, values: list[Tensor]) -> list[torch.UntypedStorage]:
+        parts = (
+            part for tensor in values for part in tensors.plain_parts(tensor) if part.device == self.device
+        )
         return list({id(storage): storage for storage in (part.untyped_storage() for part in parts)}.values())
 
 

@@ -6,7 +6,7 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..eager._torch.tensors import plain_parts
+from ..cost.devices import main_device
+from ..eager import tensors
+from ..joint import rounded
 
 MARGIN = 0.1
 """The share of the free memory that is left for fragmentation."""
@@ -40,7 +42,7 @@ _CGROUP_FILES = {
 class Allowance:
     limit: int
     """The most that the lowest plans may take."""
-    aim: int
+    safe: int
     """What is safe to spend, in this step and in later ones."""
 
 
@@ -56,10 +58,10 @@ def allowance(device: torch.device, parameters: Iterable[Tensor], optimizer_has_
     return Allowance(max(int(free * (1 - MARGIN)), 1), max(int((free - coming) * (1 - margin)), 1))
 
 
-def main_device(values: Iterable[object]) -> torch.device:
-    """The device that a budget is for: the first accelerator that one of these tensors is on."""
-    devices = (value.device for value in values if isinstance(value, Tensor))
-    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+def free_for_one_graph(inputs: Sequence[Any]) -> int:
+    """Rounded down by up to a 32nd, so that the next process may find the graph in the cache."""
+    parameters = [value for value in inputs if isinstance(value, torch.nn.Parameter)]
+    return rounded(allowance(main_device(inputs), parameters, optimizer_has_stepped=False).safe, 32, up=False)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -73,8 +75,10 @@ def free_bytes(device: torch.device) -> int:
     )
 
 
-def _bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
-    return sum(part.nbytes for tensor in tensors for part in plain_parts(tensor) if part.device == device)
+def _bytes(values: Iterable[Tensor], device: torch.device) -> int:
+    return sum(
+        part.nbytes for tensor in values for part in tensors.plain_parts(tensor) if part.device == device
+    )
 
 
 def _free_on_cuda(device: torch.device) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..joint._torch.ops import leaves
+from ..joint import leaves
 
 # A small integer may be a depth or a number of rounds. A large one is more likely a count of tokens.
 LARGEST_SWITCH = 64
@@ -26,12 +26,6 @@ class Inputs:
         values = _flat((args, kwargs))
         sizes = (size for value in values if _is_dense(value) for size in value.shape)
         return cls((modes, tuple(kwargs), tuple(map(_kind_of, values))), tuple(sizes))
-
-
-def round_up(size: int, steps: int = 2) -> int:
-    """The next size on a ladder with this many rungs from one power of two to the next."""
-    rung = max((1 << max(size.bit_length() - 1, 0)) // steps, 1)
-    return -(-size // rung) * rung
 
 
 def _flat(value: Any) -> list[Any]:

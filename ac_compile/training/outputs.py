@@ -9,35 +9,35 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..graph import Pick
 from ..graph.describe import tensor_infos
-from ..graph.frontier import Choice
-from ..joint._torch import aot, ops
+from ..joint import aot, ops
 from ..joint.kinds import Nature, nature_of
 from ..plan import format_bytes
 from ..planner import Kind
-from ._torch.dynamo import Source, example_of, parts_of
+from ._torch.kept import Kept, example_of, parts_of
 
 _LOSS_WORDS = ("loss", "entropy", "kl_div")
 # A returned tensor is worth a note if it is this much of the peak.
 NOTABLE_SHARE = 0.2
 
 
-def scalar_outputs(source: Source) -> list[int]:
-    values = map(example_of, source.outputs)
+def scalar_outputs(kept: Kept) -> list[int]:
+    values = map(example_of, kept.outputs)
     return [index for index, value in enumerate(values) if _is_differentiable(value) and not value.dim()]
 
 
-def returns_loss(source: Source) -> bool:
+def returns_loss(kept: Kept) -> bool:
     """A scalar at a graph break may be a mere statistic, so there it has to come from a loss function."""
-    names = (ops.name_of(node.target) for node in source.module.graph.nodes if node.op == "call_function")
+    names = (ops.name_of(node.target) for node in kept.module.graph.nodes if node.op == "call_function")
     has_loss_function = any(word in name for name in names for word in _LOSS_WORDS)
-    return bool(scalar_outputs(source)) and (source.ends_frame or has_loss_function)
+    return bool(scalar_outputs(kept)) and (kept.ends_frame or has_loss_function)
 
 
-def spareable_outputs(source: Source) -> frozenset[int]:
+def spareable_outputs(kept: Kept) -> frozenset[int]:
     """Those with memory of their own: autograd has to know of a write through an alias."""
-    outputs = list(map(example_of, source.outputs))
-    inputs = map(example_of, source.module.graph.find_nodes(op="placeholder"))
+    outputs = list(map(example_of, kept.outputs))
+    inputs = map(example_of, kept.module.graph.find_nodes(op="placeholder"))
     owners = Counter(storage for value in (*inputs, *outputs) for storage in _storages(value))
     differentiable = [index for index, value in enumerate(outputs) if _is_differentiable(value)]
     return frozenset(
@@ -56,20 +56,15 @@ def can_run_twice(joint: fx.Graph) -> bool:
     return harmless and not aot.inputs_written_after_forward(joint)
 
 
-def draws(joint: fx.Graph) -> bool:
-    kinds = ((nature_of(node), ops.name_of(node.target)) for node in joint.nodes)
-    return any(nature is Nature.DRAW or name.startswith("inductor_") for nature, name in kinds)
-
-
-def returned_notes(choice: Choice) -> list[str]:
+def returned_notes(pick: Pick) -> list[str]:
     """For a graph that returns the loss: names a large tensor that it returns too."""
-    buffers = choice.lifted.problem.buffers
-    returned = tensor_infos(choice.lifted, (i for i, b in enumerate(buffers) if b.kind is Kind.OUTPUT))
+    buffers = pick.lifted.problem.buffers
+    returned = tensor_infos(pick.lifted, (i for i, b in enumerate(buffers) if b.kind is Kind.OUTPUT))
     return [
         f"the returned {info.label()} holds {format_bytes(info.nbytes)} throughout. If these are logits that "
         "training does not read, compile(..., loss_only=True) drops them, and lets the loss be tiled"
         for info in returned[:1]
-        if info.nbytes >= NOTABLE_SHARE * choice.schedule.peak
+        if info.nbytes >= NOTABLE_SHARE * pick.schedule.peak
     ]
 
 

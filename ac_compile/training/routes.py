@@ -6,65 +6,63 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..budget import Budget
-from ..errors import BudgetError
-from ..graph.describe import budget_error
-from ..graph.menu import UNBUDGETED
-from ..plan import Plan, format_bytes
-from .assigning import Call, fastest_within
+from ..budget import Budget, fits
+from ..errors import BudgetError, budget_error
+from ..graph import Code
+from ..graph.ranges import RUNGS
+from ..joint import rounded
+from ..plan import NOTHING, Plan, format_bytes
+from .assigning import GraphCall, fastest_within
 from .footprint import Footprint
-from .graphs import Variant
-from .inputs import round_up
 from .sharing import Surroundings, heights, step_peak
 
 # A plan made for more than this many times a batch's rounded size recomputes too much for it.
 LOOSEST = 1.5
+# Below this a plan repeats only what is free, and no tighter one is worth compiling.
 NEGLIGIBLE_SLOWDOWN = 1.01
-MOST_ROUTES = 32
+MOST_ROUTES = 32  # Each step looks through them all.
 
 
 @dataclass(frozen=True)
-class Allocation:
-    """A variant for each call of a step."""
+class Assignment:
+    """A code for each call of a step."""
 
-    calls: list[Call]
-    variants: list[Variant]
+    calls: list[GraphCall]
+    codes: list[Code]
     around: Surroundings
     peak: int
     limit: int | None
     plans: list[Plan]
-    """One for each variant, as `record_plans` shows it."""
+    """One for each code, as `record_plans` shows it."""
 
     @classmethod
     def of(
-        cls, calls: list[Call], variants: list[Variant], around: Surroundings, limit: int | None
-    ) -> Allocation:
-        peak = step_peak([variant.cost for variant in variants], around)
+        cls, calls: list[GraphCall], codes: list[Code], around: Surroundings, limit: int | None
+    ) -> Assignment:
+        peak = step_peak([code.cost for code in codes], around)
         plans = []
-        for variant in dict.fromkeys(variants):
-            share = f"runs {variants.count(variant)} of the {len(variants)} graph calls in a step"
+        for code in dict.fromkeys(codes):
+            share = f"runs {codes.count(code)} of the {len(codes)} graph calls in a step"
             note = f"{share} that peaks at {format_bytes(peak)}, eager code included"
-            notes = (*variant.plan.notes, *[note] * (peak != variant.plan.peak))
-            plans.append(replace(variant.plan, budget=limit, notes=notes))
-        return cls(calls, variants, around, peak, limit, plans)
+            notes = (*code.plan.notes, *[note] * (peak != code.plan.peak))
+            plans.append(replace(code.plan, budget=limit, notes=notes))
+        return cls(calls, codes, around, peak, limit, plans)
 
     @property
     def fits(self) -> bool:
-        return self.limit is None or self.peak <= self.limit
+        return fits(self.peak, self.limit)
 
     @property
     def is_current(self) -> bool:
         """False once an output that it spares has been differentiated."""
-        return all(
-            call.graph.is_current(variant) for call, variant in zip(self.calls, self.variants, strict=True)
-        )
+        return all(call.graph.is_current(code) for call, code in zip(self.calls, self.codes, strict=True))
 
     def refusal(self, limit: int) -> BudgetError:
         """Names the tensors of the call at the peak, and what was held around it."""
-        place = heights([variant.cost for variant in self.variants], self.around).index(self.peak)
-        earlier = self.variants[: place // 2]
-        own = self.variants[place // 2].plan if place % 2 else Plan(0, None, 0.0, 1.0, (), (), ())
-        held = sum(variant.cost.held for variant in earlier)
+        place = heights([code.cost for code in self.codes], self.around).index(self.peak)
+        earlier = self.codes[: place // 2]
+        own = self.codes[place // 2].plan if place % 2 else NOTHING
+        held = sum(code.cost.held for code in earlier)
         note = (
             f"at that peak, {len(earlier)} earlier graph calls hold {format_bytes(held)}, and eager code, "
             f"gradients and returned tensors {format_bytes(self.peak - held - own.peak)}"
@@ -82,20 +80,20 @@ class Route:
     """One recorded step, which stands for steps with inputs up to `bounds`."""
 
     sizes: tuple[int, ...]
-    recorded: list[Call]
+    recorded: list[GraphCall]
     footprint: Footprint
     varying: frozenset[int]
     """The places in `sizes` that have been seen to change."""
     is_roomy: bool = True
     """Whether it is planned for somewhat larger inputs than were recorded."""
-    allocation: Allocation | None = None
+    assignment: Assignment | None = None
 
     @property
     def bounds(self) -> tuple[int, ...]:
-        return tuple(round_up(size) if self._grows(at) else size for at, size in enumerate(self.sizes))
+        return tuple(rounded(size, RUNGS) if self._grows(at) else size for at, size in enumerate(self.sizes))
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[GraphCall]:
         """A size that is not one of the inputs' may grow with all of them at once."""
         known = {self.sizes[at]: self.bounds[at] for at in self.varying}
         steady = {size: size for size in self.sizes}
@@ -106,7 +104,9 @@ class Route:
                 known.get(size) or steady.get(size) or (size if growth == 1 else math.ceil(size * growth) + 1)
             )
 
-        return [Call(call.graph, tuple((s, cap(size)) for s, size in call.caps)) for call in self.recorded]
+        return [
+            GraphCall(call.graph, tuple((s, cap(size)) for s, size in call.caps)) for call in self.recorded
+        ]
 
     @property
     def around(self) -> Surroundings:
@@ -114,31 +114,23 @@ class Route:
         return self.footprint.surroundings(math.prod(self._ratios()) * max(self._ratios(), default=1.0))
 
     def covers(self, sizes: tuple[int, ...]) -> bool:
-        if self.allocation and not self.allocation.fits:
+        if self.assignment and not self.assignment.fits:
             return sizes == self.sizes  # A smaller batch may yet fit.
         pairs = enumerate(zip(sizes, self.bounds, strict=True))
         return all(size <= bound if self._is_dynamic(at) else size == bound for at, (size, bound) in pairs)
 
     def looseness(self, sizes: tuple[int, ...]) -> float:
         pairs = set(zip(sizes, self.bounds, strict=True))
-        return math.prod(max(bound / max(round_up(size), 1), 1) for size, bound in pairs)
+        return math.prod(max(bound / max(rounded(size, RUNGS), 1), 1) for size, bound in pairs)
 
-    def solve(self, budget: Budget, aim: int | None) -> None:
-        """Sets `allocation`: the lowest plans if nothing fits. `aim` stands in for "auto"."""
-        variants, limit = self._within(budget, aim)
-        if variants is None and self.bounds != self.sizes:
-            self.is_roomy = False
-            variants, limit = self._within(budget, aim)
-        variants = variants or [call.graph.lowest(call.caps) for call in self.calls]
-        self.allocation = Allocation.of(self.calls, variants, self.around, limit)
-
-    def _within(self, budget: Budget, aim: int | None) -> tuple[list[Variant] | None, int]:
+    def solve(self, budget: Budget, free: int) -> None:
+        """Sets `assignment`: the lowest plans if nothing fits."""
         calls, around = self.calls, self.around
-        if budget.lowest:
-            variants = [call.graph.lowest(call.caps) for call in calls]
-            return variants, step_peak([variant.cost for variant in variants], around)
-        limit = aim or limit_of(budget, calls, around)
-        return fastest_within(calls, around, limit), limit
+        limit = limit_of(budget, calls, around, free)
+        self.assignment = Assignment.of(calls, fastest_within(calls, around, limit), around, limit)
+        if not self.assignment.fits and self.bounds != self.sizes:
+            self.is_roomy = False
+            self.solve(budget, free)
 
     def _is_dynamic(self, at: int) -> bool:
         return at in self.varying and any(call.caps for call in self.recorded)
@@ -171,20 +163,21 @@ class Routes:
         self._waiting = max(self._waiting - 1, 0) if is_same else self._patience
         self._known = [*(known for known in self._known if known not in twins), route][-MOST_ROUTES:]
 
-    def drop(self, route: Route, ran: Sequence[Call]) -> None:
+    def drop(self, route: Route, ran: Sequence[GraphCall]) -> None:
         """A step left its route. If it ran other code, and not just a new graph of it, trust comes slowly."""
         self._known.remove(route)
         if _frames(ran) != _frames(route.recorded):
             self._waiting = self._patience = 4 * self._patience + 4
 
 
-def limit_of(budget: Budget, calls: Sequence[Call], around: Surroundings) -> int:
-    """For a budget in bytes or a share."""
-    if budget.share is None:
-        return budget.nbytes or 0
-    usual = {call: call.graph.estimate(call.caps, UNBUDGETED)[0] for call in dict.fromkeys(calls)}
-    return int(step_peak([usual[call] for call in calls], around) * budget.share)
+def limit_of(budget: Budget, calls: Sequence[GraphCall], around: Surroundings, free: int) -> int:
+    def usual() -> int:
+        return step_peak([call.graph.compiled.unbudgeted(call.caps) for call in calls], around)
+
+    return (
+        budget.in_bytes(usual, lambda: step_peak([call.lowest().cost for call in calls], around), free) or 0
+    )
 
 
-def _frames(calls: Sequence[Call]) -> list[object]:
-    return [call.graph.source.code for call in calls]
+def _frames(calls: Sequence[GraphCall]) -> list[object]:
+    return [call.graph.kept.code for call in calls]

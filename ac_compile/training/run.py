@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..budget import Budget
-from ..cost.devices import profile_of
-from ..eager._torch.tensors import version
+from ..budget import Budget, fits
+from ..cost.devices import main_device, profile_of
+from ..eager import tensors
 from ..errors import BudgetError
-from ..joint._torch.ops import leaves
+from ..graph import Code
+from ..joint import leaves
 from ..plan import format_bytes
 from ..recording import log, record
 from . import free_memory, ranks
 from ._torch import parallel
-from .assigning import Call
-from .footprint import Footprint, Recorder
+from .assigning import GraphCall
+from .footprint import Footprint, Surveyor
 from .free_memory import Allowance
-from .graphs import Variant
 from .inputs import Inputs
-from .routes import LOOSEST, Allocation, Route, Routes, limit_of
+from .routes import LOOSEST, Assignment, Route, Routes, limit_of
 from .sharded import Sharding, sharding_of
-from .sharing import Surroundings, step_peak
+from .sharing import Surroundings
 from .step import Step, current
 
 # "auto" plans again when it could use this much more, or when a plan eats this far into the margin.
@@ -36,7 +36,7 @@ WORTH_GROWING, TOLERATED = 1.2, 1 + free_memory.MARGIN / 4
 AUTO_ROUNDS = 3
 
 
-class Session:
+class TrainingRun:
     def __init__(self, model: nn.Module, budget: Budget, on_miss: str) -> None:
         self.model, self.budget, self.on_miss = model, budget, on_miss
         self._routes: dict[Hashable, Routes] = {}
@@ -47,11 +47,11 @@ class Session:
         if not self.budget:
             step = Step(None, None, None)
             result = _run(step, forward, args, kwargs)
-            for variant in step.variants:
-                record(variant.plan)
+            for code in step.codes:
+                record(code.plan)
             return result
         parameters = list(self.model.parameters())
-        device = free_memory.main_device((*leaves((args, kwargs)), *parameters))
+        device = main_device((*leaves((args, kwargs)), *parameters))
         groups = ranks.groups_of(self.model, parameters)
         inputs = Inputs.of(args, kwargs, self._modes(device, parameters))
         routes = self._routes.setdefault(inputs.kind, Routes(inputs.sizes))
@@ -81,12 +81,12 @@ class Session:
         device: torch.device,
         may_refuse: bool,
     ) -> Step:
-        forecast = route.allocation if route else None
+        forecast = route.assignment if route else None
         if forecast and may_refuse:
             self._report(self._verdict(forecast, allowance))
         is_loose = route and forecast and forecast.recomputes and route.looseness(inputs.sizes) > LOOSEST
-        recorder = Recorder(device, profile_of(device).allocated) if route is None or is_loose else None
-        return Step(forecast, recorder, partial(self._vet, allowance) if may_refuse else None)
+        surveyor = Surveyor(device, profile_of(device).allocated) if route is None or is_loose else None
+        return Step(forecast, surveyor, partial(self._vet, allowance) if may_refuse else None)
 
     def _forecast(
         self, routes: Routes, inputs: Inputs, device: torch.device
@@ -94,62 +94,59 @@ class Session:
         """The route to follow, with its plans compiled. Solving one can narrow the sizes that it covers."""
         allowance, rounds = self._allowance(device), 0
         while (route := routes.covering(inputs.sizes)) and self._is_stale(route, allowance, rounds):
-            route.solve(self.budget, allowance.aim if allowance else None)
-            assert route.allocation is not None
-            for plan in route.allocation.plans:
+            route.solve(self.budget, allowance.safe if allowance else 0)
+            assert route.assignment is not None
+            for plan in route.assignment.plans:
                 log.info("%s", plan)
             allowance, rounds = self._allowance(device), rounds + 1
         return route, allowance
 
     def _is_stale(self, route: Route, allowance: Allowance | None, rounds: int) -> bool:
-        found = route.allocation
+        found = route.assignment
         if found is None or not found.is_current:
             return True
         if allowance is None or found.limit is None or rounds >= AUTO_ROUNDS:
             return False
-        if found.peak > allowance.aim * TOLERATED:
+        if not fits(found.peak, int(allowance.safe * TOLERATED)):
             return found.fits  # Otherwise these are the lowest plans already.
-        return found.recomputes and allowance.aim > max(found.limit, found.peak) * WORTH_GROWING
+        return found.recomputes and allowance.safe > max(found.limit, found.peak) * WORTH_GROWING
 
     def _footprint(self, step: Step, result: Any, arguments: Any) -> Footprint | None:
-        recorder, step.recorder = step.recorder, None
-        if recorder is None:
+        surveyor, step.surveyor = step.surveyor, None
+        if surveyor is None:
             return None
         sharding = sharding_of(self.model)
         if len(step.calls) == 1 and step.calls[0].graph.is_whole and sharding == Sharding():
-            return recorder.alone()
+            return surveyor.alone()
         attributes = (value for module in self.model.modules() for value in vars(module).values())
         stashed = [value for value in attributes if isinstance(value, (torch.Tensor, list, tuple))]
-        return recorder.finish(result, (arguments, stashed), sharding)
+        return surveyor.finish(result, (arguments, stashed), sharding)
 
-    def _outcome(self, step: Step, footprint: Footprint | None, allowance: Allowance | None) -> Allocation:
+    def _outcome(self, step: Step, footprint: Footprint | None, allowance: Allowance | None) -> Assignment:
         """What the step ran."""
         if (forecast := step.forecast) is None:
             assert footprint is not None
-            return self._as_run(step.calls, step.variants, footprint.surroundings(), allowance)
-        if step.variants == forecast.variants:
+            return self._as_run(step.calls, step.codes, footprint.surroundings(), allowance)
+        if step.codes == forecast.codes:
             return forecast
-        return Allocation.of(
-            step.calls, step.variants, forecast.around.stretched(len(step.calls)), forecast.limit
+        return Assignment.of(
+            step.calls, step.codes, forecast.around.stretched(len(step.calls)), forecast.limit
         )
 
     def _as_run(
-        self, calls: list[Call], variants: list[Variant], around: Surroundings, allowance: Allowance | None
-    ) -> Allocation:
-        if self.budget.lowest:
-            limit = step_peak([variant.cost for variant in variants], around)
-        else:
-            limit = allowance.limit if allowance else limit_of(self.budget, calls, around)
-        return Allocation.of(calls, variants, around, limit)
+        self, calls: list[GraphCall], codes: list[Code], around: Surroundings, allowance: Allowance | None
+    ) -> Assignment:
+        limit = limit_of(self.budget, calls, around, allowance.limit if allowance else 0)
+        return Assignment.of(calls, codes, around, limit)
 
-    def _vet(self, allowance: Allowance | None, call: Call, variant: Variant, around: Surroundings) -> None:
-        self._report(self._verdict(self._as_run([call], [variant], around, allowance), allowance))
+    def _vet(self, allowance: Allowance | None, call: GraphCall, code: Code, around: Surroundings) -> None:
+        self._report(self._verdict(self._as_run([call], [code], around, allowance), allowance))
 
     def _verdict(
-        self, ran: Allocation, allowance: Allowance | None, has_strayed: bool = False
+        self, ran: Assignment, allowance: Allowance | None, has_strayed: bool = False
     ) -> BudgetError | None:
         limit = allowance.limit if allowance else ran.limit or 0
-        if self.budget.lowest or ran.peak <= limit * (TOLERATED if allowance else 1):
+        if self.budget.lowest or fits(ran.peak, int(limit * TOLERATED) if allowance else limit):
             return None
         if not has_strayed:
             return ran.refusal(limit)
@@ -172,7 +169,7 @@ class Session:
         if not self.budget.auto:
             return None
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        versions = list(map(version, trained))
+        versions = list(map(tensors.version, trained))
         self._first_versions = self._first_versions or versions
         return free_memory.allowance(device, trained, optimizer_has_stepped=versions != self._first_versions)
 
@@ -186,7 +183,7 @@ class Session:
 def _run(step: Step, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     token = current.set(step)
     try:
-        with step.recorder.watcher if step.recorder else nullcontext():
+        with step.surveyor.watcher if step.surveyor else nullcontext():
             return forward(args, kwargs)
     finally:
         current.reset(token)

@@ -10,18 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from ..budget import fits
+from ..graph import Cost, Limits
+
 MOST_STATES = 400
+"""Partial assignments that are carried from call to call. It keeps the search linear in their number."""
 # Among equal calls the later ones keep their activations, since they give them up soonest.
 LATE_BIAS = 1e-7
-
-
-@dataclass(frozen=True)
-class Cost:
-    """Of one call on one plan."""
-
-    peak: int
-    held: int
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -52,24 +47,30 @@ def step_peak(costs: Sequence[Cost], around: Surroundings) -> int:
     return max(heights(costs, around))
 
 
-def room_for(index: int, costs: Sequence[Cost], around: Surroundings, limit: int) -> tuple[int, int]:
-    """The most that one call may peak at, and hold, if the others stay as they are."""
-    found, cost = heights(costs, around), costs[index]
-    return cost.peak + limit - found[2 * index + 1], cost.held + limit - max(found[2 * index + 2 :])
+def room_for(places: Sequence[int], costs: Sequence[Cost], around: Surroundings, limit: int) -> Limits:
+    """What the calls at these places, on one plan, may each take if the others stay as they are."""
+    found, cost = heights(costs, around), costs[places[0]]
+    more_held = (limit - max(found[2 * places[0] + 2 :])) // len(places)
+    more_peak = limit - max(found[2 * at + 1] for at in places) - (len(places) - 1) * max(more_held, 0)
+    peak, held = max(cost.peak + more_peak, 1), max(cost.held + more_held, 1)
+    return Limits(peak) if held >= peak else Limits(peak, held)
 
 
-def allocate(menus: Sequence[Sequence[Cost]], around: Surroundings, limit: int) -> list[int] | None:
-    """An index into each call's menu, for the least time within the limit. None if nothing fits."""
-    states: list[tuple[int, float, tuple[int, ...]]] = [(0, 0.0, ())] if around.between[0] <= limit else []
-    for index, menu in enumerate(menus):
+def quickest(offers: Sequence[Sequence[Cost]], around: Surroundings, limit: int) -> list[int] | None:
+    """An index into each call's offers, for the least time within the limit. None if nothing fits."""
+    states: list[tuple[int, float, tuple[int, ...]]] = (
+        [(0, 0.0, ())] if fits(around.between[0], limit) else []
+    )
+    for index, offered in enumerate(offers):
         weight = 1 + LATE_BIAS * index
         states = _undominated(
             [
                 (held + cost.held, seconds + weight * cost.seconds, (*picks, pick))
                 for held, seconds, picks in states
-                for pick, cost in enumerate(menu)
-                if held + max(around.during[index] + cost.peak, cost.held + around.between[index + 1])
-                <= limit
+                for pick, cost in enumerate(offered)
+                if fits(
+                    held + max(around.during[index] + cost.peak, cost.held + around.between[index + 1]), limit
+                )
             ]
         )
     return list(states[-1][2]) if states else None

@@ -14,9 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..eager._torch.dispatch import backward_retains_graph
-from ..eager._torch.tensors import version
-from . import generators
+from ..eager import dispatch, generators, tensors
 from ._torch import watching
 
 Rerun = Callable[[Sequence[Any], set[int]], Sequence[Any]]
@@ -26,7 +24,7 @@ Rerun = Callable[[Sequence[Any], set[int]], Sequence[Any]]
 def run_sparing(
     run: Callable[..., Any], rerun: Rerun, args: Sequence[Any], spared: frozenset[int], draws: bool
 ) -> list[Any]:
-    call = _Call(rerun, args, sorted(spared), draws)
+    call = _SecondRun(rerun, args, sorted(spared), draws)
     outputs = list(run(*args))
     nodes = [out.grad_fn for out in outputs if isinstance(out, Tensor) and not _is_among(out, args)]
     attached = _Attach.apply(call, [outputs[index] for index in call.spared], *filter(_needs_grad, args))
@@ -44,28 +42,23 @@ def run_sparing(
     return outputs
 
 
-class _Call:
+class _SecondRun:
     def __init__(self, rerun: Rerun, args: Sequence[Any], spared: list[int], draws: bool) -> None:
         self.rerun, self.spared = rerun, spared
         self.args: Sequence[Any] | None = args
         self.versions = versions_of(args)
-        self.states = generators.states_for(args) if draws else {}
+        self.states = generators.states_for(args) if draws else []
 
     def gradients(self, incoming: dict[int, Tensor]) -> Sequence[Tensor | None]:
         args = [arg.detach().requires_grad_() if _needs_grad(arg) else arg for arg in self._unchanged_args()]
-        present = generators.states_for(args) if self.states else {}
-        try:
-            generators.restore(self.states)
-            with torch.enable_grad():
-                outputs = self.rerun(args, set(incoming))
-        finally:
-            generators.restore(present)
+        with generators.rewound(self.states), torch.enable_grad():
+            outputs = self.rerun(args, set(incoming))
         self.release()
         results, sources = [outputs[index] for index in incoming], list(filter(_needs_grad, args))
         return torch.autograd.grad(results, sources, list(incoming.values()), allow_unused=True)
 
     def release(self) -> None:
-        if not backward_retains_graph():
+        if not dispatch.backward_retains_graph():
             self.args = None
 
     def _unchanged_args(self) -> Sequence[Any]:
@@ -84,7 +77,7 @@ class _Call:
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, outputs: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _SecondRun, outputs: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
         ctx.set_materialize_grads(False)
         return tuple(output.detach() for output in outputs)
@@ -110,4 +103,4 @@ def _is_among(tensor: Tensor, args: Sequence[Any]) -> bool:
 
 
 def versions_of(args: Sequence[Any]) -> list[int]:
-    return [version(arg) for arg in args if isinstance(arg, Tensor)]
+    return [tensors.version(arg) for arg in args if isinstance(arg, Tensor)]

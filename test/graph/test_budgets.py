@@ -15,11 +15,10 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 import ac_compile
 from ac_compile import BudgetError, Partitioner
 from ac_compile.budget import parse_budget
-from ac_compile.graph import caching
-from ac_compile.graph import compiled as compiling
+from ac_compile.graph import caching, run_as_it_is
+from ac_compile.graph._torch import aot
+from ac_compile.graph.frontiers import Frontiers
 from ac_compile.inductor._torch import calling as inductor
-from ac_compile.joint._torch import aot
-from ac_compile.joint._torch.aot import run_as_it_is
 from ac_compile.testing import assert_matches_eager, measure_peak
 from ac_compile.versions import require_supported
 
@@ -213,7 +212,7 @@ def test_a_plan_that_inductor_overshoots_is_made_again(monkeypatch):
     monkeypatch.setattr(
         Ruler, "tensor", lambda self, tensor: (size := honest(self, tensor)) - size // 3000 * 1000
     )
-    monkeypatch.setattr(caching, "_source_hash", lambda: "sizes a third too small")
+    monkeypatch.setattr(caching, "_source_hash", uuid4().__str__)
     plan, peak = plan_and_peak(
         Blocks(depth=6), ac_compile.backend("1400KB", tiling=False), torch.randn(1024, 16)
     )
@@ -233,7 +232,7 @@ class TestCaches:
         first, hits = self.compiled_plan(ac_compile.backend("1MB"))
         assert hits == 0
         with monkeypatch.context() as patch:
-            patch.setattr(compiling, "decide", None)
+            patch.setattr(Frontiers, "plan", None)
             assert self.compiled_plan(ac_compile.backend("1MB")) == (first, 1)
         other, hits = self.compiled_plan(ac_compile.backend("2MB"))
         assert (other.budget, hits) == (2 * 10**6, 0)

@@ -7,7 +7,7 @@ from helpers import COMPILERS, leaf
 from torch.nn import functional as F
 
 import ac_compile
-from ac_compile.joint._torch.symbols import Sizes
+from ac_compile.joint import Sizes
 from ac_compile.testing import measure_peak
 
 ROWS, WIDTH, EXPERTS = 512, 32, 6

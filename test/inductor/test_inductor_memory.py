@@ -11,9 +11,9 @@ from ac_compile.testing import measure_peak
 pytestmark = pytest.mark.slow
 
 
-def a_part_made_long_before_its_concatenation():
+def a_part_made_long_before_its_concatenation(finish=lambda part: part):
     def step(x, wide, weight):
-        skip = x @ wide[:, :4]
+        skip = finish(x @ wide[:, :4])
         late = (x @ wide) @ wide.t()
         return (torch.cat([skip, late.repeat(1, 31)], 1) @ weight).sum()
 
@@ -21,12 +21,7 @@ def a_part_made_long_before_its_concatenation():
 
 
 def a_part_that_a_loop_makes_long_before():
-    def step(x, wide, weight):
-        skip = (x @ wide[:, :4]).sin()
-        late = (x @ wide) @ wide.t()
-        return (torch.cat([skip, late.repeat(1, 31)], 1) @ weight).sum()
-
-    return step, (torch.randn(2048, 4), torch.randn(4, 256), leaf(128, 2))
+    return a_part_made_long_before_its_concatenation(torch.sin)
 
 
 def a_concatenation_that_dies_in_an_elementwise_op():

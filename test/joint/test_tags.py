@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint as imported_checkpoint
 
 import ac_compile
 from ac_compile import Partitioner
-from ac_compile.joint._torch.aot import run_as_it_is
+from ac_compile.graph import run_as_it_is
 from ac_compile.testing import assert_matches_eager, assert_op_counts, count_ops
 
 mm = aten.mm.default

@@ -57,7 +57,7 @@ def test_a_cut_repeats_the_cheap_op_and_keeps_the_dear_one():
 
 def test_cuts_alone_lower_the_peak():
     planner = Planner(training_step([[], *([i] for i in range(23))], [1, 6] * 12, [5e-3, 1e-3] * 12))
-    cut = cut_at_peaks(planner.kernel, planner.plain, planner.plain.peak // 2)
+    cut = cut_at_peaks(planner.simulator, planner.plain, planner.plain.peak // 2)
     verify(planner.problem, cut)
     assert cut.peak <= planner.plain.peak // 2
 

@@ -182,7 +182,7 @@ def test_a_config_that_cannot_be_used_gets_one_line(capsys, tmp_path, text, mess
 
 def test_a_missing_optional_package_gets_one_line(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "pip install 'ac_compile[transformers]'" in refusal(capsys, "org/model")
+    assert "pip install 'transformers>=5'" in refusal(capsys, "org/model")
 
 
 def test_a_fault_of_ours_is_neither_a_miss_nor_bad_input(monkeypatch, capsys):

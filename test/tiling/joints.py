@@ -10,7 +10,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ac_compile import tiling as rewrite
+from ac_compile import tiling
 from ac_compile.joint import clean
 
 KINDS = ["aot_eager", "decomposed"]
@@ -42,7 +42,7 @@ class Joint:
     fused: bool
 
     def candidates(self):
-        return rewrite.candidates(self.module, self.num_fwd_outputs, size_of, fused=self.fused)
+        return tiling.candidates(self.module, self.num_fwd_outputs, size_of, fused=self.fused)
 
     def inputs(self, scale=0.7):
         """The call's own arguments, then seeded incoming gradients."""

@@ -7,7 +7,7 @@ import torch
 from joints import KINDS, assert_same_step, capture, check_candidates, run, size_of
 from torch.nn import functional as F
 
-from ac_compile import tiling as rewrite
+from ac_compile import tiling
 from ac_compile.tiling.sizes import Scale
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -207,7 +207,7 @@ def test_returned_logits_stay_whole_and_a_note_says_so(kind):
         node.target for node in runs[0][0].build().graph.nodes if scale.computed_bytes(node) >= 4 * LOGITS
     ]
     assert whole == [torch.ops.aten.mm.default]
-    (note,) = rewrite.notes(joint.module, joint.num_fwd_outputs, size_of)
+    (note,) = tiling.notes(joint.module, joint.num_fwd_outputs, size_of)
     assert "output 1, [2, 53, 97], is returned" in note
 
 

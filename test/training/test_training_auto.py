@@ -64,16 +64,16 @@ def test_room_is_left_for_gradients_and_optimizer_state(free):
     free.bytes = 100_000
     trained, frozen = nn.Parameter(torch.zeros(2500)), nn.Parameter(torch.zeros(999), requires_grad=False)
     assert free_memory.allowance(CPU, [trained, frozen], False) == free_memory.Allowance(90_000, 63_000)
-    assert free_memory.allowance(CPU, [trained, frozen], True).aim == 81_000
+    assert free_memory.allowance(CPU, [trained, frozen], True).safe == 81_000
     trained.grad = torch.zeros(2500)
-    assert free_memory.allowance(CPU, [trained, frozen], True).aim == 90_000
+    assert free_memory.allowance(CPU, [trained, frozen], True).safe == 90_000
 
 
 def test_the_margin_is_wider_where_glibc_fragments(free, monkeypatch):
     free.bytes = 100_000
     monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_")
-    assert free_memory.allowance(CPU, [], True).aim == 50_000
-    assert free_memory.allowance(torch.device("cuda"), [], True).aim == 90_000
+    assert free_memory.allowance(CPU, [], True).safe == 50_000
+    assert free_memory.allowance(torch.device("cuda"), [], True).safe == 90_000
 
 
 def test_plans_follow_the_free_memory(free, device):

@@ -10,7 +10,8 @@ from torch import nn
 from training_kit import EXACT, Block, Broken, Classifier, Stack, check_half, rows, train
 
 import ac_compile
-from ac_compile.training.sharing import Cost, Surroundings, allocate, room_for, step_peak
+from ac_compile.graph import Cost, Limits
+from ac_compile.training.sharing import Surroundings, quickest, room_for, step_peak
 
 
 def test_graph_breaks_share_one_budget(device):
@@ -153,15 +154,16 @@ def test_bad_arguments_are_refused_at_once(keywords, error, text):
         ac_compile.compile(**{"model": Stack(depth=1), "budget": "min"} | keywords)
 
 
-def test_allocation_finds_the_least_time():
+def test_sharing_finds_the_least_time():
     keep, drop = Cost(peak=12, held=10, seconds=1), Cost(peak=11, held=1, seconds=2)
     around = Surroundings(during=(0, 0, 0), between=(0, 0, 0, 0))
-    assert allocate([[keep, drop]] * 3, around, 32) == [0, 0, 0]
-    assert allocate([[keep, drop]] * 3, around, 31) == [1, 0, 0]
-    assert allocate([[keep, drop]] * 3, around, 13) == [1, 1, 1]
-    assert allocate([[keep, drop]] * 3, around, 12) is None
+    assert quickest([[keep, drop]] * 3, around, 32) == [0, 0, 0]
+    assert quickest([[keep, drop]] * 3, around, 31) == [1, 0, 0]
+    assert quickest([[keep, drop]] * 3, around, 13) == [1, 1, 1]
+    assert quickest([[keep, drop]] * 3, around, 12) is None
     assert step_peak([drop, keep, keep], around) == 23
-    assert room_for(0, [drop, keep, keep], around, 30) == (30, 8)
+    assert room_for([0], [drop, keep, keep], around, 30) == Limits(30, 8)
+    assert room_for([1, 2], [drop, keep, keep], around, 31) == Limits(16, 14)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from training_kit import Block, Stack, rows, train
 
 import ac_compile
-from ac_compile.cost._torch import allocations
+from ac_compile.cost import allocations
 from ac_compile.eager._torch.tensors import plain_parts
 from ac_compile.training import free_memory
 

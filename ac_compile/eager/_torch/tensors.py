@@ -16,7 +16,7 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a storage and a `Layout` say all there is to say about the tensor."""
+    """Whether a storage and a `View` say all there is to say about the tensor."""
     return (
         type(tensor).__torch_dispatch__ is _NO_DISPATCH
         and tensor.layout is torch.strided
@@ -26,7 +26,7 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-class Layout(NamedTuple):
+class View(NamedTuple):
     """How a tensor reads its storage."""
 
     dtype: torch.dtype
@@ -37,8 +37,8 @@ class Layout(NamedTuple):
     negated: bool
 
     @staticmethod
-    def of(t: Tensor) -> Layout:
-        return Layout(t.dtype, t.storage_offset(), t.shape, t.stride(), t.is_conj(), t.is_neg())
+    def of(t: Tensor) -> View:
+        return View(t.dtype, t.storage_offset(), t.shape, t.stride(), t.is_conj(), t.is_neg())
 
     def byte_range(self) -> tuple[int, int]:
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -56,14 +56,14 @@ class Layout(NamedTuple):
 
 
 def copy_bytes(storage: UntypedStorage, start: int, end: int) -> UntypedStorage:
-    source = Layout(torch.uint8, start, (end - start,), (1,), False, False).on(storage)
+    source = View(torch.uint8, start, (end - start,), (1,), False, False).on(storage)
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         return source.clone().untyped_storage()
 
 
-def uninitialized(layout: Layout, device: torch.device) -> Tensor:
+def uninitialized(view: View, device: torch.device) -> Tensor:
     with torch._C._DisableTorchDispatch():
-        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
+        return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device)
 
 
 def shares_storage(tensor: Tensor) -> bool:

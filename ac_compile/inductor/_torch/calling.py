@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch import config as functorch_config
+from torch._guards import TracingContext
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import fallbacks, lowerings
 
-from ...joint._torch.aot import PartitionerBase, cond_in_regions
+PartitionerBase: Any = CustomPartitionerFn
 
 
 def has_lowering(target: Any) -> bool:
@@ -53,19 +54,41 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
+def withdraw_donations() -> None:
+    """AOTAutograd lets the backward overwrite saved tensors, and then refuses retain_graph."""
+    context = TracingContext.try_get()
+    if donated := context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
+        donated.clear()  # In place: with tensor subclasses, a second record shares this list.
+
+
+class KeyedPartitioner(PartitionerBase):
+    """It is the one setting whose own key Inductor asks for, so it carries ours into the caches."""
+
+    def __init__(self, key: str, partition: Any = None) -> None:
+        self.key, self.partition = key, partition
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.partition(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> KeyedPartitioner:
+        return self  # Inductor copies its settings.
+
+    def uuid(self) -> str:
+        return self.key
+
+
 def compile_with(
     module: fx.GraphModule,
     inputs: Sequence[Any],
-    partitioner: PartitionerBase,
+    partitioner: KeyedPartitioner,
     compile_graph: Callable[..., Any],
     settings: dict[str, Any],
 ) -> Callable[..., Any]:
-    """Compiles both passes now. `compile_graph` stands in for `compile_inner`."""
+    """`compile_graph` stands in for `compile_inner`."""
     settings = settings | {"custom_partitioner_fn": partitioner}
     if uses_cuda_graphs(settings):
         settings["graph_partition"] = False  # The peak is read from one generated function.
-    with functorch_config.patch(force_non_lazy_backward_lowering=True), cond_in_regions():
-        return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=settings)
+    return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=settings)
 
 
 compile_inner = compile_fx_inner

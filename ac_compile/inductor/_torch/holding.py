@@ -19,8 +19,7 @@ from torch._inductor.lowering import _maybe_layout_constraints, constrain_to_fx_
 from torch._inductor.pattern_matcher import GraphPatternEntry, LoweringPatternEntry
 from torch._inductor.scheduler import Scheduler
 
-from ...joint._torch.aot import PartitionerBase
-from .calling import wrapped
+from .calling import KeyedPartitioner, wrapped
 
 _BUFFER, _COPYING = "ac_compile_buffer", "ac_compile_copying"
 # A kernel may run early, inside another, if its results are this small a part of what it reads.
@@ -39,19 +38,6 @@ def mark_copying(concatenation: fx.Node) -> None:
 
 def marks_of(graph: fx.Graph) -> bytes:
     return bytes(node.meta.get(_BUFFER, -1) + 1 + 4 * (_COPYING in node.meta) for node in graph.nodes)
-
-
-class CacheKey(PartitionerBase):
-    """Stands where the partitioner did, as that is the one setting whose own key Inductor asks for."""
-
-    def __init__(self, key: str) -> None:
-        self.key = key
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise AssertionError("the graph has been partitioned already")
-
-    def uuid(self) -> str:
-        return self.key
 
 
 @contextmanager
@@ -96,13 +82,17 @@ def holding_order(
             original(entry, match, graph, node)
 
     with (
+        # A pattern would move a matmul down to a far `add`. Its checks cannot be added to from outside.
         wrapped(GraphPatternEntry, "apply", apply_pattern),
         wrapped(LoweringPatternEntry, "apply", apply_pattern),
-        config.patch(custom_partitioner_fn=CacheKey(key), reorder_for_peak_memory=False),
+        config.patch(custom_partitioner_fn=KeyedPartitioner(key), reorder_for_peak_memory=False),
         # Inductor would decide for each pass by the convolutions in it, and copy between the layouts.
         config.patch(layout_optimization=channels_last, force_layout_optimization=channels_last),
         _sharing_convolution_inputs() if channels_last else nullcontext(),
+        # An elementwise value would be computed by its last reader, which holds its inputs until then.
         wrapped(GraphLowering, "run_node", run_node),
+        # A repeat would fuse with a twin far earlier. `V.choices.can_fuse` is the hook for this, but fusions
+        # of foreach, mix-order and nested reductions never ask it.
         wrapped(Scheduler, "fuse_nodes", fuse_nodes),
         wrapped(Scheduler, "can_fuse", can_fuse),
         # C++ loops that share one call hold all their buffers until the last of them ends.

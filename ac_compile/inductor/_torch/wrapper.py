@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import fx
 from torch._inductor import ir
 from torch._inductor.codegen import wrapper as lines
+from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
@@ -32,13 +33,13 @@ class Extent:
 
 
 class Ledger(Protocol):
-    """Follows one generated function. Names are its variables; `step` ends each of its lines."""
+    """Follows one generated function. Names are its variables; `end_line` ends each of its lines."""
 
     def allocate(self, name: str, extent: Extent) -> None: ...
     def alias(self, name: str, others: list[str]) -> None: ...
     def release(self, name: str) -> None: ...
     def call(self, node: fx.Node | None, inputs: list[Extent]) -> None: ...
-    def step(self) -> None: ...
+    def end_line(self) -> None: ...
     def finish(self, outputs: list[str | None]) -> str:
         """Returns a comment for the generated file, which the cache then keeps with it."""
 
@@ -75,10 +76,24 @@ def reading(new_ledger: Callable[[bool], Ledger]) -> Iterator[None]:
         _protect_saved_tensors(code)
 
     with (
+        # The generated lines do not say which results a library call allocates for itself.
         wrapped(Scheduler, "codegen_extern_call", note_call),
+        # Here every line exists, and Inductor would hold freed buffers for reuse by its own estimate.
         wrapped(lines.PythonWrapperCodegen, "memory_plan_reuse", plan_reuse),
     ):
         yield
+
+
+def without_kernels() -> AbstractContextManager[None]:
+    """Keeps only the comments of the generated file. Compiling its kernels is most of the wait."""
+
+    def codegen(original: Callable[..., Any], lowering: Any) -> Any:
+        code, *rest = original(lowering)
+        comments = [line for line in code.value.splitlines() if line.startswith("#")]
+        source = "\n".join([*comments, "def call(args): raise RuntimeError('compiled only to be read')"])
+        return replace(code, value=source, line_map=[]), *rest
+
+    return wrapped(GraphLowering, "codegen", codegen)
 
 
 def _replay(code: Any, calls: dict[int, list[Any]], ledger: Ledger) -> None:
@@ -99,7 +114,7 @@ def _replay(code: Any, calls: dict[int, list[Any]], ledger: Ledger) -> None:
             ledger.release(name)
         for kernel in calls.get(index, ()):
             _replay_call(kernel, allocated, ledger)
-        ledger.step()
+        ledger.end_line()
 
 
 def _replay_call(kernel: Any, allocated: set[str], ledger: Ledger) -> None:

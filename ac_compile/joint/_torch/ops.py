@@ -25,6 +25,14 @@ def name_of(target: Any) -> str:
     return target._opname if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
 
 
+@cache
+def builtin_name(target: Any) -> str:
+    """Such as "mm" for any overload of ATen's, or "prims.fma"; "" for any other target."""
+    if isinstance(target, OpOverload) and target.namespace in ("aten", "prims"):
+        return target._schema.name.removeprefix("aten::").replace("::", ".")
+    return ""
+
+
 def operator_of(node: fx.Node) -> Any:
     """The op that a node runs, looking inside the wrappers that save and restore generators."""
     if is_higher_order(node.target) and "rng_state" in name_of(node.target):
@@ -64,6 +72,11 @@ def results_of(node: fx.Node) -> Iterator[fx.Node]:
 
 def is_concatenation(target: Any) -> bool:
     return target is torch.ops.aten.cat.default
+
+
+def is_inductor_draw(target: Any) -> bool:
+    """These are a function of their seed, so they repeat like any pure op."""
+    return name_of(target) in ("inductor_random", "inductor_randint")
 
 
 def is_pointwise(target: Any) -> bool:
@@ -124,6 +137,10 @@ def subgraphs(node: fx.Node) -> Iterator[fx.GraphModule]:
             value = operator.attrgetter(argument.target)(node.graph.owning_module)
             if isinstance(value, fx.GraphModule):
                 yield value
+
+
+def has_results(target: OpOverload) -> bool:
+    return bool(target._schema.returns)
 
 
 def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:

@@ -23,9 +23,12 @@ class Timeline:
     heights: np.ndarray
     lives: np.ndarray
     """A row for each result: its buffer, the run that writes it and the run that frees it."""
+    boundary: int
+    """The run that ends the forward."""
 
-    def live_at(self, position: int) -> list[int]:
+    def at_peak(self) -> list[int]:
         buffers, births, deaths = self.lives.T
+        position = self.heights.argmax()
         return buffers[(births <= position) & (position <= deaths)].tolist()
 
     def held_across(self, position: int) -> list[int]:
@@ -34,10 +37,10 @@ class Timeline:
         return buffers[(births < position) & (position < deaths)].tolist()
 
 
-class Kernel:
+class Simulator:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._even = Kernel(split_evenly(problem)) if problem.has_parts else None
+        self._even = Simulator(split_evenly(problem)) if problem.has_parts else None
         self.sizes = np.array([b.size for b in (self._even or self).problem.buffers], dtype=np.int64)
         self._packed = _pack(problem)
 
@@ -49,28 +52,28 @@ class Kernel:
         boundary = order.index(self.problem.boundary)
         held = self.problem.size_of(lives[(lives[:, 1] < boundary) & (boundary < lives[:, 2]), 0].tolist())
         schedule = Schedule(tuple(order), int(heights.max()), held, int(flat[0]) / TICKS_PER_SECOND)
-        return Timeline(schedule, heights, lives)
+        return Timeline(schedule, heights, lives, boundary)
 
     def anneal(
-        self, start: Schedule, budget: int, steps: int, *, seed: int = 0, descend: bool = False
+        self, start: Schedule, budget: int, moves: int, *, seed: int = 0, descend: bool = False
     ) -> Schedule:
         """The fastest schedule found within the budget, else the lowest. Never worse than `start`."""
         if self._even:
-            return self._anneal_evenly(self._even, start, budget, steps, descend)
+            return self._anneal_evenly(self._even, start, budget, moves, descend)
         # Compile time grows with the schedule's length, so the repeats are bounded.
         most_runs = max(3 * len(self.problem.ops) + 600, len(start.order))
-        goal = _bytes([min(budget, 2**56), steps, seed, most_runs, descend])
+        goal = _bytes([min(budget, 2**56), moves, seed, most_runs, descend])
         found = _native.anneal(self._packed, _bytes(start.order), goal)
         return self.simulate(np.frombuffer(found, dtype=np.int64).tolist()).schedule
 
     def _anneal_evenly(
-        self, even: Kernel, start: Schedule, budget: int, steps: int, descend: bool
+        self, even: Simulator, start: Schedule, budget: int, moves: int, descend: bool
     ) -> Schedule:
         """Each round aims lower by as much as the even split understated the last one's peak."""
         found = [start]
         for _ in range(1 if descend else EVEN_ROUNDS):
             last = even.simulate(found[-1].order).schedule
-            better = even.anneal(last, budget - (found[-1].peak - last.peak), steps, descend=descend)
+            better = even.anneal(last, budget - (found[-1].peak - last.peak), moves, descend=descend)
             found.append(self.simulate(better.order).schedule)
             if found[-1].peak <= budget:
                 break

@@ -1,19 +1,28 @@
-"""Noticing a checkpoint region that Dynamo gave up on, and left to torch's eager checkpointing."""
+"""Dynamo's habits: how it counts recompiles, and leaving a checkpoint region to eager checkpointing."""
 
 from __future__ import annotations
 
+import itertools
+import types
 from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
-from ...joint._torch.ops import leaves
+from ...joint import leaves
 
-NODES_SEARCHED = 64
+NODES_SEARCHED = 64  # A region's last op is near the result. The whole autograd graph may be large.
+_serials = itertools.count()
+
+
+def with_own_cache(function: Any, name: str) -> Any:
+    """A copy of a function. Dynamo counts recompiles, and learns which sizes vary, by code and name."""
+    code = function.__code__.replace(co_name=f"{name}_{next(_serials)}")
+    return types.FunctionType(code, function.__globals__, code.co_name, None, function.__closure__)
 
 
 def borders_eager_checkpoint(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
-    """Whether this Dynamo graph stops at such a region, or takes up its result."""
+    """Whether this graph stops at a region that Dynamo gave up on, or takes up its result."""
     reason = getattr(getattr(module, "compile_subgraph_reason", None), "reason", "")
     if "torch.utils.checkpoint" in reason:
         return True

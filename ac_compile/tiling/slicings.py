@@ -8,13 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
-from ..joint import nodes
-from ..joint._torch import fakes as glue
-from ..joint._torch import ops
-from ..joint._torch.ops import named_arguments
-from ..joint.nodes import Slot, name_of, value_of
+from ..joint import kinds, named_arguments, nodes, ops, symbols
+from ..joint.nodes import Slot, op_of, value_of
 from .rules import Way, Whole, ways
-from .sizes import Size, is_computable, is_dense, plain, quotient, shape_of
+from .sizes import STAYS_WHOLE, Size, is_computable, is_dense, plain, quotient, shape_of
 
 RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 SLICES = ("slice", "slice_backward", "slice_scatter")
@@ -32,7 +29,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Split:
+class Slicing:
     """How one op runs on a tile."""
 
     inputs: dict[Slot, Axis]
@@ -47,29 +44,29 @@ class Split:
         return [*self.inputs.values(), *(part for part in self.outputs if isinstance(part, Axis))]
 
 
-def split_at(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
+def slicing_at(node: fx.Node, place: Slot | int, axis: Axis) -> Slicing | None:
     """How `node` runs when the operand in this slot, or the result with this index, is tiled so."""
     if not can_tile(node):
         return None
     if is_reshape(node):
         return _reshape(node, place, axis)
-    if name_of(node) in SLICES and named_arguments(node)["dim"] % value_of(node).dim() == axis.dim:
+    if op_of(node) in SLICES and named_arguments(node)["dim"] % value_of(node).dim() == axis.dim:
         return _shortening(node, place, axis)
-    if name_of(node) == "constant_pad_nd" and any(_pads(node, axis)):
+    if op_of(node) == "constant_pad_nd" and any(_pads(node, axis)):
         return _lengthening(node, place, axis)
-    if "group_norm" in name_of(node) and axis.outer != 1:  # Such a tile is a copy, in another layout.
+    if "group_norm" in op_of(node) and axis.outer != 1:  # Such a tile is a copy, in another layout.
         return None
     for way in ways(node):
         dim = way.outputs[place] if isinstance(place, int) else way.inputs.get(place)
         if dim == axis.dim and _is_usable(node, way):
             inputs = {slot: replace(axis, dim=dim) for slot, dim in way.inputs.items()}
             outputs = (out if isinstance(out, Whole) else replace(axis, dim=out) for out in way.outputs)
-            return Split(inputs, tuple(outputs), way.is_mean)
+            return Slicing(inputs, tuple(outputs), way.is_mean)
     return None
 
 
 def can_tile(node: fx.Node) -> bool:
-    if not name_of(node) or not nodes.is_pure(node) or node.meta.get(nodes.STAYS_WHOLE):
+    if not op_of(node) or not kinds.is_movable(node) or node.meta.get(STAYS_WHOLE):
         return False
     returned = [value for value in nodes.returned_values(node) if isinstance(value, torch.Tensor)]
     tensors = [*returned[:1], *(value_of(operand) for operand in nodes.operands(node).values())]
@@ -84,10 +81,10 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
 
 def is_reshape(node: fx.Node) -> bool:
     """Whether it keeps the elements and their order."""
-    if name_of(node) == "as_strided":  # Inductor's GroupNorm reshapes with it.
+    if op_of(node) == "as_strided":  # Inductor's GroupNorm reshapes with it.
         source, result = value_of(node.args[0]), value_of(node)
         is_whole = not ops.is_view(node.args[0]) and not named_arguments(node)["storage_offset"]
-        is_same = glue.expression(source.numel()) == glue.expression(result.numel())
+        is_same = symbols.expression(source.numel()) == symbols.expression(result.numel())
         return (
             is_whole
             and is_same
@@ -95,7 +92,7 @@ def is_reshape(node: fx.Node) -> bool:
             and is_dense(source)
             and is_dense(result)
         )
-    return name_of(node) in RESHAPES and node.target is not torch.ops.aten.view.dtype
+    return op_of(node) in RESHAPES and node.target is not torch.ops.aten.view.dtype
 
 
 def _is_usable(node: fx.Node, way: Way) -> bool:
@@ -114,14 +111,14 @@ def _is_usable(node: fx.Node, way: Way) -> bool:
     return len(lengths) == 1 and None not in lengths
 
 
-def _reshape(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
+def _reshape(node: fx.Node, place: Slot | int, axis: Axis) -> Slicing | None:
     slot, source = next(iter(nodes.operands(node).items()))
     before, after = shape_of(value_of(source)), shape_of(value_of(node))
     if isinstance(place, int):
         found = _same_rows(axis, after, before)
-        return Split({slot: found}, (axis,)) if found else None
+        return Slicing({slot: found}, (axis,)) if found else None
     found = _same_rows(axis, before, after)
-    return Split({slot: axis}, (found,)) if found else None
+    return Slicing({slot: axis}, (found,)) if found else None
 
 
 def _same_rows(axis: Axis, shape: list[Size], reshaped: list[Size]) -> Axis | None:
@@ -146,7 +143,7 @@ def _pads(node: fx.Node, axis: Axis) -> list[int | fx.Node]:
     return named_arguments(node)["pad"][end - 1 : end + 1]
 
 
-def _lengthening(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
+def _lengthening(node: fx.Node, place: Slot | int, axis: Axis) -> Slicing | None:
     """On a GPU, Inductor pads the rows of a matmul to a multiple of 4 or 8."""
     before, after = _pads(node, axis)
     given, padded = (plain(shape_of(value_of(each))[axis.dim]) for each in (node.args[0], node))
@@ -154,10 +151,10 @@ def _lengthening(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
         return None
     if axis.rows != (padded if isinstance(place, int) else given):
         return None
-    return Split({("self", 0): replace(axis, rows=given)}, (replace(axis, rows=padded),), is_padding=True)
+    return Slicing({("self", 0): replace(axis, rows=given)}, (replace(axis, rows=padded),), is_padding=True)
 
 
-def _shortening(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
+def _shortening(node: fx.Node, place: Slot | int, axis: Axis) -> Slicing | None:
     given, operands = named_arguments(node), nodes.operands(node)
     tensors: dict[Slot | int, fx.Node] = {0: node}
     tensors.update(operands.items())
@@ -168,4 +165,4 @@ def _shortening(node: fx.Node, place: Slot | int, axis: Axis) -> Split | None:
     if not isinstance(dropped, int) or abs(dropped) > MOST_DROPPED_ROWS:
         return None
     inputs = {slot: replace(axis, rows=lengths[slot]) for slot in operands}
-    return Split(inputs, (replace(axis, rows=lengths[0]),), dropped_rows=abs(dropped))
+    return Slicing(inputs, (replace(axis, rows=lengths[0]),), dropped_rows=abs(dropped))

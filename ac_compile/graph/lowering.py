@@ -1,0 +1,109 @@
+"""One pass of a Dynamo graph through AOTAutograd and its compiler, on whichever plan it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import fx
+
+from ..emit import emit, saved_inputs
+from ..inductor import Build, calling
+from ..joint import aot, ops
+from ..lift import Target
+from ..tiling import separate_values
+from ._torch.aot import both_passes_now, compile_eagerly, cond_in_regions, run_as_it_is, uncached
+from .caching import Code, environment_key, listening, publish
+from .frontiers import Frontiers
+from .limits import AS_TAGGED
+from .pick import Pick
+
+Passes = tuple[fx.GraphModule, fx.GraphModule]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How graphs are to be compiled, whatever their limits."""
+
+    target: Target
+    may_tile: bool
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    """Inductor's, which are in its cache keys already."""
+
+
+class Stop(Exception):
+    """Ends a lowering that has shown all that was wanted of it."""
+
+
+def emit_pick(pick: Pick) -> Passes:
+    if pick.candidate:
+        separate_values(pick.lifted.joint.graph)
+    return emit(pick.lifted, pick.timeline)
+
+
+def emit_nested(frontiers: Frontiers) -> Passes:
+    """The body of a nested_compile_region has no limits. The calling graph's plan counts what it saves."""
+    return emit_pick(frontiers.at(frontiers.call).within(AS_TAGGED))
+
+
+@dataclass
+class Lowering:
+    setup: Setup
+    question: object
+    """All that `decide` depends on besides the graph, for the cache's key."""
+    decide: Callable[[Frontiers], tuple[Pick, Code]]
+    has_kernels: bool = True
+
+    def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
+        with listening() as heard, both_passes_now(), cond_in_regions():
+            run = self._compile(module, inputs)
+            if not heard:  # It came from a cache entry that has lost its plan, so nobody has checked it.
+                with uncached():
+                    run = self._compile(module, inputs)
+        return replace(heard[-1], run=run)
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if not self.setup.target.fused:
+            return compile_eagerly(module, inputs, self._partition, inference_compiler=self._without_backward)
+        # torch's own key has the first op's share alone.
+        shares = [aot.saved_share(node) for node in ops.all_nodes(module.graph)]
+        key = repr((environment_key(), self.setup, self.question, self.has_kernels, shares))
+        partitioner = calling.KeyedPartitioner(key, self._partition)
+        return calling.compile_with(module, inputs, partitioner, self._compile_pass, self.setup.options)
+
+    def _compile_pass(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        return (self._without_backward if options.get("is_inference") else self._build)(
+            module, inputs, **options
+        )
+
+    def _without_backward(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        if not self.has_kernels:
+            raise Stop
+        publish(Code())
+        return (calling.compile_inner if self.setup.target.fused else run_as_it_is)(module, inputs, **options)
+
+    def _partition(self, joint: fx.GraphModule, _: object, *, num_fwd_outputs: int, **__: Any) -> Passes:
+        frontiers = Frontiers(joint, num_fwd_outputs, self.setup.target, self.setup.may_tile)
+        if aot.is_nested_region(joint.graph):
+            return emit_nested(frontiers)
+        pick, code = self.decide(frontiers)
+        publish(code)
+
+        def correct(peak: int, held: int) -> None:
+            code.plan, code.cost = replace(code.plan, peak=peak), replace(code.cost, peak=peak, held=held)
+
+        forward, backward = emit_pick(pick)
+        ruler, problem = pick.lifted.ruler, pick.lifted.problem
+        self._build = Build(
+            ruler.sizes,
+            ruler.device,
+            saved=saved_inputs(forward.graph, backward.graph, num_fwd_outputs),
+            incoming=problem.size_of(problem.ops[problem.boundary].writes),
+            handover=problem.ops[-1].scratch,
+            channels_last=ruler.channels_last,
+            has_kernels=self.has_kernels,
+            cache_key=environment_key(),
+            report=correct,
+        )
+        return forward, backward

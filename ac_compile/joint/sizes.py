@@ -1,0 +1,140 @@
+"""Symbolic sizes as numbers: their values over the range of shapes that a plan is made for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import sympy
+import torch
+
+from ..planner import Part
+from ._torch import symbols
+from ._torch.dimensions import Dimension, hints_of
+from ._torch.symbols import as_sympy
+
+T = TypeVar("T")
+ASSUMED_SIZE = 4096
+"""For a size that depends on data and has no known bound. A plan's notes say when it was used."""
+
+
+def rounded(size: int, rungs: int, *, up: bool = True) -> int:
+    """To a ladder with this many rungs from one power of two to the next: with 2, to 64, 96, 128, 192."""
+    rung = max((1 << max(size.bit_length() - 1, 0)) // rungs, 1)
+    return (size + up * (rung - 1)) // rung * rung
+
+
+class Sizes:
+    """Evaluates sizes over a range of shapes, given as each symbol's lowest and highest value.
+
+    Sizes that depend on data get their ranges from the others, through what the graph knows of them.
+    """
+
+    def __init__(
+        self, ranges: Mapping[sympy.Symbol, tuple[int, int]], dims: Iterable[Dimension] = ()
+    ) -> None:
+        dims = list(dims)
+        from_data = [dim for dim in dims if dim.hint is None]
+        self.ranges = {s: ends for s, ends in ranges.items() if all(s != dim.symbol for dim in from_data)}
+        self.assumed: list[sympy.Symbol] = []
+        """The data-dependent sizes that have no bound."""
+        self.splits: list[tuple[sympy.Symbol, ...]] = []
+        """Sizes of which each may be the whole, but only if the others are zero."""
+        # Strides and scalar arguments can hold symbols that no size does.
+        self._hints = {symbol: hint for dim in dims for symbol, hint in hints_of(dim.shape_env).items()}
+        self._known: dict[tuple[sympy.Expr, int], Any] = {}
+        self._measures: dict[tuple[Any, int], tuple[torch.Tensor, Any]] = {}
+        self._places: dict[sympy.Symbol, Part] = {}
+        self._bound(from_data)
+
+    def remembered(self, measure: Callable[[torch.Tensor, Sizes], T], tensor: torch.Tensor) -> T:
+        """`measure(tensor, self)`, worked out once. The tensor is kept so that its id is not used again."""
+        if (key := (measure, id(tensor))) not in self._measures:
+            self._measures[key] = tensor, measure(tensor, self)
+        return self._measures[key][1]
+
+    def __call__(self, size: Any) -> Any:
+        """The value at the top of the range. A number that sizes no tensor, such as an `item()`, is 1."""
+        return self._at(size, 1)
+
+    def most(self, size: Any) -> int:
+        """The largest value anywhere in the range: padding can shrink as a size grows."""
+        if isinstance(size, int):
+            return size
+        expr = as_sympy(size)
+        if unknown := self._unknown(expr):
+            raise NotImplementedError(
+                f"A tensor's size, {expr}, depends on {min(map(str, unknown))}, which no tensor of the "
+                "traced graph has, so its memory cannot be counted. Move its op out of the graph."
+            )
+        is_uneven = expr.has(*symbols.REMAINDERS) and expr.free_symbols <= self.ranges.keys()
+        if is_uneven and (upper := symbols.upper_bound(expr, self.ranges)).is_Integer:
+            return int(upper)
+        return max(self._at(size, 0), self._at(size, 1))
+
+    def part_of(self, shape: Iterable[Any]) -> Part | None:
+        """The part of a split that a tensor grows with, and is empty without."""
+        if not self._places:
+            return None
+        elements = sympy.Mul(*map(as_sympy, shape))
+        if len(parts := elements.free_symbols & self._places.keys()) != 1:
+            return None
+        part = parts.pop()
+        return self._places[part] if elements.is_polynomial(part) and elements.subs(part, 0) == 0 else None
+
+    def _unknown(self, expr: sympy.Expr) -> set[sympy.Symbol]:
+        return {
+            symbol for symbol in expr.free_symbols if symbol not in self.ranges and symbol not in self._hints
+        }
+
+    def _bound(self, waiting: list[Dimension]) -> None:
+        """In the order that they were made, since a selection's source may be a selection too."""
+        waiting = sorted(waiting, key=lambda dim: (len(dim.symbol.name), dim.symbol.name))
+        for dim in waiting:
+            totals = {bound: self.most(bound.total) for bound in dim.bounds if not self._unknown(bound.total)}
+            highs = [*totals.values(), *([] if dim.highest is None else [dim.highest])]
+            self.assumed += [] if highs else [dim.symbol]
+            self.ranges[dim.symbol] = dim.lowest, max(min(highs, default=ASSUMED_SIZE), dim.lowest)
+            for bound in sorted(totals, key=lambda bound: -len(bound.parts)):
+                self._add_split([part for part in bound.parts if part in self.ranges], totals[bound])
+
+    def _add_split(self, parts: list[sympy.Symbol], total: int) -> None:
+        if len(parts) < 2 or any(self.ranges[part][1] != total for part in parts):
+            return
+        if all(set(split) < set(parts) or set(split).isdisjoint(parts) for split in self.splits):
+            self.splits = [*(split for split in self.splits if split[0] not in parts), tuple(parts)]
+            self._places = {
+                part: Part(number, index, len(split))
+                for number, split in enumerate(self.splits)
+                for index, part in enumerate(split)
+            }
+
+    def _at(self, size: Any, end: int) -> Any:
+        if not isinstance(size, (*symbols.SYMBOLIC, sympy.Basic)):
+            return size
+        expr = as_sympy(size)
+        if (expr, end) not in self._known:
+            values = {
+                symbol: sympy.sympify(
+                    self.ranges[symbol][end] if symbol in self.ranges else self._hints.get(symbol, 1)
+                )
+                for symbol in expr.free_symbols
+            }
+            for split in self.splits if end else ():
+                values = _with_one_part(expr, values, [part for part in split if part in values])
+            value = expr.xreplace(values)
+            kind = bool if value.is_Boolean else int if value.is_integer else float
+            self._known[expr, end] = kind(value)
+        return self._known[expr, end]
+
+
+def _with_one_part(expr: sympy.Expr, values: dict[Any, Any], parts: list[sympy.Symbol]) -> dict[Any, Any]:
+    """A sum of parts, or any convex function of them, is largest when one part is the whole."""
+    if len(parts) < 2 or not isinstance(expr, sympy.Expr):
+        return values
+    others = (f for f in expr.atoms(sympy.Function, *symbols.MINIMA) if not isinstance(f, symbols.MAXIMA))
+    products = (m for m in expr.atoms(sympy.Mul) if sum(factor.has(*parts) for factor in m.args) > 1)
+    if any(term.has(*parts) for term in (*others, *products)):
+        return values
+    none = values | dict.fromkeys(parts, sympy.Integer(0))
+    return max((none | {part: values[part]} for part in parts), key=expr.xreplace)
