@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-ROWS_SHOWN = 5
+ROWS_SHOWN = 5  # So that an error with its table fits on a screen.
 RUNS_LISTED = 3  # Layers more scattered than this are written "*".
 
 

@@ -13,6 +13,7 @@ from ..joint import fakes, ops
 from ..lift import Lifted
 
 LEAST_ELEMENTS = 2**12
+"""A smaller mask takes about as long as launching its kernel, in either type."""
 
 
 def worth_converting(lifted: Lifted) -> set[fx.Node]:

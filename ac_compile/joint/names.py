@@ -22,7 +22,7 @@ _STEP = re.compile(r"""(?:\[|, )(['"])(.*?)\1[\])]|\[(\d+)\]|\.([^.\[,]+)""", re
 _PLUMBING = frozenset({"_modules", "_orig_mod", "_checkpoint_wrapped_module", "__self__", "__dict__"})
 # A variable with one of these names is the model itself, which has no name in `named_modules`.
 _WHOLE_MODEL = frozenset({"self", "fn", "model", "module", "mod"})
-_NEIGHBOURS_ASKED = 8
+_NEIGHBOURS_ASKED = 8  # A node further away would name the wrong module.
 _PLAIN_NAMES = {"to_copy": "cast", "convert_element_type": "cast"}
 
 

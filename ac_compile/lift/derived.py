@@ -15,7 +15,7 @@ from ..joint.tags import Wish
 from .facts import Facts
 
 # A value that several kernels read is folded into each only if it is this little work (see
-# costs.WEIGHTS), and if what it reads is hardly larger than itself.
+# cost/times.py), and if what it reads is hardly larger than itself.
 LIGHT = 6
 SLACK = 1.1
 BROADCAST = 64

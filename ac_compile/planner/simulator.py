@@ -13,6 +13,7 @@ from .problem import Problem, Schedule
 
 TICKS_PER_SECOND = 1e12  # Times are integers inside, so that sums do not depend on their order.
 EVEN_ROUNDS = 3
+"""Searches of the even split for one budget. Each is a full one, and corrects only the last one's error."""
 
 
 @dataclass(frozen=True)

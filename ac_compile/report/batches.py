@@ -23,8 +23,8 @@ from ..lift import Lifted
 from ..planner import Kind, Problem
 from ..planner.simulator import Simulator
 
-SEARCHES = 3
-MOVES = 150_000
+# Each search is at a batch a quarter larger than the best so far. They are brief, as this is an estimate.
+SEARCHES, MOVES = 3, 150_000
 # These add a sum over the batch to their first argument.
 _ACCUMULATING = ("addmm", "index_put", "index_add", "scatter_add")
 

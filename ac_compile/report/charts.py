@@ -10,10 +10,11 @@ from ..plan import format_bytes
 from .study import Skyline, Study
 from .wording import slowdown
 
+# In pixels. The margins hold the axes' labels.
 HEIGHT = 290
 LEFT, RIGHT, TOP, BOTTOM = 66, 22, 12, 42
 MOST_TICKS = 6
-HEADROOM = 0.04
+HEADROOM = 0.04  # Or the highest point would lie on the frame.
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from ..graph import LOWEST, Frontier, Limits, Pick
 from ..planner import Planner, Schedule
 
-BUDGETS = 5
-BRIEF_MOVES = 80_000
+# The points between the ends only show the curve's shape, so together they get less than one full search.
+BUDGETS, BRIEF_MOVES = 5, 80_000
 DISTINCT = 1.02  # A slower plan is worth showing if it is this much lower.
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from .capture import Example
 from .subject import Subject, Wanted
 
-LONGEST_DEFAULT_SEQ = 2048
+LONGEST_DEFAULT_SEQ = 2048  # A config may allow 128K, which few mean to train at.
 # For a config that names no head, the first task that its model has is taken.
 TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION", "SEQUENCE_CLASSIFICATION",
          "TOKEN_CLASSIFICATION")  # fmt: skip

@@ -9,7 +9,7 @@ from ..plan import format_bytes
 from .study import Study
 
 NEAR_FLOOR = 2
-"""Compiled floors have been up to 1.8 times the planned ones."""
+"""Times the floor. That is well above the floor's error in docs/figures.md, as other models may be worse."""
 
 
 class Entry(NamedTuple):
@@ -86,7 +86,7 @@ def notes(study: Study) -> list[str]:
     found = list(study.plan.notes)
     if study.fits and study.plan.tiled and (study.plan.budget or 0) < NEAR_FLOOR * study.floor:
         found.append(
-            "this plan is tiled and near the floor, where Inductor's code can need well more than was "
+            "this plan is tiled and near the floor, where Inductor's code can need more than was "
             "planned, so compile it to be sure that it fits"
         )
     if not study.hardware.is_present:

@@ -17,7 +17,7 @@ from .values import input_values
 LEAST_BYTES = 2**20
 """A graph whose tensors are all smaller has no candidates."""
 
-
+# From the mildest on. Each node is time in the planner and the compiler, which bounds the last.
 _RECIPES = (
     Recipe(step_tiles=1, most_tiles=8, growth=0.1, spare_nodes=250, packs=False),
     Recipe(step_tiles=1, most_tiles=32, growth=0.25, spare_nodes=600, packs=False),

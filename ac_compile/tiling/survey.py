@@ -25,6 +25,7 @@ _LEAST_COVERED = 3 / 4
 _ENOUGH_TILES = 16
 """When dimensions are compared, rows beyond this many are no advantage."""
 _TRIES_FOR_STEP = 6
+"""Each try grows a region over the whole graph."""
 _NEAR = 32
 """How many nodes after a seed are searched for its other shapes."""
 

@@ -23,6 +23,7 @@ _RESULT_SHAPES = ("size", "input_sizes")
 _PRODUCTS = {2: (aten.mm.default, aten.addmm.default), 3: (aten.bmm.default, aten.baddbmm.default)}
 _MATMULS = ("mm", "bmm", "addmm", "baddbmm")
 _MANY_TILES = 4
+"""With fewer, a kernel for each tile costs less than copying its inputs."""
 _SMALL = 16
 """An input is small if the loop's largest result is this many times its size."""
 _PAIRED_BYTES = 2**16

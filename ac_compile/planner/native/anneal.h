@@ -45,6 +45,8 @@ class Annealer {
   }
 
  private:
+  // Prices are multiples of the step's own time per byte of peak, so they suit a problem of any size.
+  // At PRICE_STEP, the price can cross its whole range in about 200 of the EPOCHS.
   static constexpr double HOTTEST = 0.35, FIRST_PRICE = 0.05, HIGHEST_PRICE = 30, LOWEST_PRICE = 1e-4;
   static constexpr double PRICE_STEP = 1.06, AREA_WEIGHT = 1.0 / 16;
   static constexpr int EPOCHS = 3000;

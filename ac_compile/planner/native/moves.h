@@ -46,7 +46,7 @@ class Mover {
   }
 
  private:
-  static constexpr int GROUP_LIMIT = 64;
+  static constexpr int GROUP_LIMIT = 64;  // Ops in one move, which bounds the time to try it.
   State& state;
   Runs& runs;
   const Problem& problem;

@@ -124,6 +124,7 @@ class Runs {
   }
 
  private:
+  // A label's high bits are its bucket. The low ones leave room to insert runs without relabelling.
   static constexpr int BUCKET_RUNS = 6, BUCKET_SHIFT = 42;
   Ids spare;
 
