@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import fx
 from ..joint import Sizes, aot, ops
 from ..planner import most_bytes
 from ._torch import calling, holding, wrapper
+from .bundles import bundled
 from .fusion import is_fusible
 from .readback import Ledger, Reading, Storages
 
@@ -78,10 +78,16 @@ class Build:
         with (
             holding.holding_order(digest, _is_library_call, self.channels_last),
             wrapper.reading(new_ledger),
-            nullcontext() if self.has_kernels else wrapper.without_kernels(),
+            wrapper.rewriting(bundled if self.has_kernels else _only_comments),
         ):
             compiled = calling.compile_inner(module, inputs, **options)
         return compiled, Reading.find(compiled.source_code)
+
+
+def _only_comments(source: str) -> str:
+    """They have the read-back, and leave no kernel to compile."""
+    comments = [line for line in source.splitlines() if line.startswith("#")]
+    return "\n".join([*comments, "def call(args): raise RuntimeError('compiled only to be read')"])
 
 
 def _is_library_call(node: fx.Node) -> bool:

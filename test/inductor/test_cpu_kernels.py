@@ -1,4 +1,4 @@
-"""What keeps Inductor's C++ loops vectorised."""
+"""Inductor's C++: loops that stay vectorised, in few files."""
 
 import re
 
@@ -9,6 +9,7 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import ac_compile
+from ac_compile.inductor import bundles
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,20 @@ def test_a_mask_that_is_returned_stays_boolean():
 def test_a_norms_scale_is_not_worked_out_again_for_each_pixel():
     model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.GroupNorm(4, 16), nn.Tanh())
     _, sources = run_and_get_code(torch.compile(model, backend=ac_compile.backend()), leaf(2, 3, 16, 16))
-    kernels = [kernel for source in sources for kernel in re.findall(r"(?s)cpp_pybinding.*?'''\)", source)]
+    kernels = [kernel for source in sources for kernel in re.findall(r"(?sm)^extern .*?^}", source)]
     over_pixels = [kernel for kernel in kernels if "tanh" in kernel]
     assert over_pixels and not any("sqrt" in kernel for kernel in over_pixels)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_kernels_share_files_and_each_gets_its_own_arguments(dynamic, monkeypatch):
+    def step(x, weight):
+        for activation in (torch.tanh, torch.sin, torch.sigmoid, torch.cos):
+            x = activation(x @ weight) * x
+        return (x.double().softmax(0),)
+
+    monkeypatch.setattr(bundles, "MOST_KERNELS", 3)
+    _, sources = run_and_get_code(run_and_list_saved, step, leaf(37, 8), leaf(8, 8), dynamic=dynamic)
+    kernels = [len(re.findall(r"(?m)^def cpp_fused", source)) for source in sources]
+    assert min(kernels) > 3
+    assert [source.count("cpp_pybinding") for source in sources] == [-(-count // 3) for count in kernels]

@@ -73,6 +73,9 @@ class KeyedPartitioner(PartitionerBase):
     def __deepcopy__(self, memo: dict[int, Any]) -> KeyedPartitioner:
         return self  # Inductor copies its settings.
 
+    def __reduce__(self) -> tuple[type[KeyedPartitioner], tuple[str]]:
+        return KeyedPartitioner, (self.key,)  # AOTAutograd pickles them into its key.
+
     def uuid(self) -> str:
         return self.key
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch._inductor import ir
 from torch._inductor.codegen import wrapper as lines
-from torch._inductor.graph import GraphLowering
+from torch._inductor.graph import GraphLowering, SubgraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
@@ -84,14 +84,14 @@ def reading(new_ledger: Callable[[bool], Ledger]) -> Iterator[None]:
         yield
 
 
-def without_kernels() -> AbstractContextManager[None]:
-    """Keeps only the comments of the generated file. Compiling its kernels is most of the wait."""
+def rewriting(change: Callable[[str], str]) -> AbstractContextManager[None]:
+    """Changes the generated module's source before it is loaded, which is when its kernels compile."""
 
     def codegen(original: Callable[..., Any], lowering: Any) -> Any:
         code, *rest = original(lowering)
-        comments = [line for line in code.value.splitlines() if line.startswith("#")]
-        source = "\n".join([*comments, "def call(args): raise RuntimeError('compiled only to be read')"])
-        return replace(code, value=source, line_map=[]), *rest
+        is_inner = isinstance(lowering, SubgraphLowering)  # Its code becomes part of its caller's.
+        source = code.value if is_inner else change(code.value)
+        return code if source == code.value else replace(code, value=source, line_map=[]), *rest
 
     return wrapped(GraphLowering, "codegen", codegen)
 
