@@ -1,4 +1,4 @@
-"""`backend`, a budget for each graph, and `compile`, one for a module's whole call."""
+"""`backend`, a budget for each graph, and `compile`, one for a whole step."""
 
 from __future__ import annotations
 
@@ -6,19 +6,30 @@ import copy
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, overload
 
 from torch import fx, nn
 
 from . import training
-from .arguments import OWN_OPTIONS, Blocks, find_blocks, require_known, require_one_of, setup_for
+from .arguments import (
+    OWN_OPTIONS,
+    Blocks,
+    find_blocks,
+    is_budget,
+    require_callable,
+    require_known,
+    require_one_of,
+    setup_for,
+    wanted_blocks,
+)
 from .budget import Budget, BudgetLike, fits, parse_budget
 from .errors import budget_error
 from .graph import LOWEST, CompiledGraph, Limits, Reach, Setup, Source, borders_eager_checkpoint
 from .inductor import calling
 from .recording import log, record
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model", bound=Callable[..., Any])
 Run = Callable[..., Any]
 EAGER_REGION = (
     "A torch.utils.checkpoint region has a graph break, so it runs under torch's eager checkpointing, "
@@ -61,35 +72,66 @@ def registered(
     return chosen(module, inputs, mode, rest)
 
 
+@overload
 def compile(
     model: Model, budget: BudgetLike = None, *, blocks: Blocks = None, loss_only: bool = False, **kwargs: Any
-) -> Model:
-    """Compiles `model` in place and returns it. One call and its backward stay within `budget`.
+) -> Model: ...
+@overload
+def compile(
+    model: str = ...,
+    *,
+    budget: BudgetLike = None,
+    blocks: Blocks = None,
+    loss_only: bool = False,
+    **kwargs: Any,
+) -> Callable[[Model], Model]: ...
+def compile(
+    model: Any = ...,
+    budget: BudgetLike = None,
+    *,
+    blocks: Blocks = None,
+    loss_only: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Keeps a call of `model`, and the backward of what it returns, within `budget`.
 
+    model: a function or a method, which is wrapped, or an nn.Module, which is changed in place and returned.
+        Without it, as in `@compile("6GiB")` or `@compile(budget=...)`, the result is a decorator.
     budget: as for `backend`, but for all of the call's graphs and the eager code between them.
     blocks: a class, or a list of classes or submodules, to compile apart. Equal blocks compile once.
     loss_only: in training mode, return the loss and nothing else, so that logits need never exist.
     kwargs: those of `backend` and of `torch.compile`.
 
-    Calls with gradients off, as in evaluation and `generate`, run the model as it was.
+    Calls with gradients off, as in evaluation and `generate`, run uncompiled.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"compile needs an nn.Module, not a {type(model).__name__}. Wrap a function in a module, or use "
-            "torch.compile(function, backend=ac_compile.backend(budget))."
-        )
-    if hasattr(model, "_orig_mod"):
-        raise TypeError("This model is what torch.compile returned. Pass the original module instead.")
+    if budget is None and isinstance(model, str) and is_budget(model):
+        model, budget = ..., model
+    if model is not ...:
+        require_callable(model)
+    if training.is_compiled(model):
+        raise TypeError("This is what torch.compile returned. Pass the original module or function instead.")
     if not isinstance(loss_only, bool):
         raise TypeError(f"loss_only={loss_only!r} is not known. Use True or False.")
-    chosen = backend(budget, **{name: kwargs.pop(name) for name in OWN_OPTIONS if name in kwargs})
-    require_known(kwargs)
-    setup_for(chosen.compiler, chosen.tiling, kwargs.get("mode"), kwargs.get("options"))
-    found = find_blocks(model, blocks)
-    if not kwargs.get("disable"):
-        shared = _StepBackend(chosen.compiler, chosen.tiling, has_budget=bool(chosen.budget))
-        run = training.TrainingRun(model, chosen.budget, chosen.on_miss)
-        training.take_over_calls(run, found, loss_only, kwargs | {"backend": shared})
+    options = {name: value for name, value in kwargs.items() if name not in OWN_OPTIONS}
+    chosen = backend(budget, **{name: kwargs[name] for name in OWN_OPTIONS if name in kwargs})
+    require_known(options)
+    setup_for(chosen.compiler, chosen.tiling, options.get("mode"), options.get("options"))
+    wanted = wanted_blocks(blocks)
+    if model is ...:
+        return partial(compile, budget=budget, blocks=wanted, loss_only=loss_only, **kwargs)
+    if (is_module := isinstance(model, nn.Module)) and wanted:
+        find_blocks(wanted, [module for module in model.modules() if module is not model])
+    if options.get("disable"):
+        return model
+    model = training.unwrapped(model)
+    run = training.TrainingRun(
+        training.Models(model), chosen.budget, chosen.on_miss, joins_forwards=is_module
+    )
+    options["backend"] = _StepBackend(chosen.compiler, chosen.tiling, bool(chosen.budget))
+    caller = training.Caller(model, run, partial(find_blocks, wanted) if wanted else None, loss_only, options)
+    if not is_module:
+        return training.wrap(model, caller)
+    training.take_over_calls(model, caller)
     return model
 
 
@@ -158,6 +200,8 @@ class _StepBackend(_AnyBackend):
     """Its graphs get their limits from the step that calls them, so models with equal settings share them."""
 
     has_budget: bool
+    draws_as_eager: bool = False
+    """Only keeps such graphs apart from the others."""
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
         return training.compile_for_steps(module, inputs, setup, self.has_budget)

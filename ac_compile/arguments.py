@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .budget import parse_budget
 from .graph import Setup
 from .inductor import calling
 from .lift import Target
@@ -63,24 +64,48 @@ def _inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, An
         raise ValueError(f"Inductor refused mode={mode!r}, options={options!r}: {error}") from None
 
 
-def find_blocks(model: nn.Module, blocks: Blocks) -> list[nn.Module]:
+def is_budget(text: str) -> bool:
+    try:
+        return bool(parse_budget(text, allow_auto=True))
+    except ValueError:
+        return False
+
+
+def require_callable(model: object) -> None:
+    if not callable(model) or isinstance(model, type):
+        what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        hint = (
+            "trainer.compute_loss" if hasattr(model, "compute_loss") else "the function that returns the loss"
+        )
+        raise TypeError(
+            f"compile needs a function or an nn.Module, not {what}. Wrap {hint}, without calling it. As a "
+            'decorator, write @ac_compile.compile("6GiB") or @ac_compile.compile(budget=...).'
+        )
+
+
+def wanted_blocks(blocks: Blocks) -> list[Any] | None:
     if blocks is None:
-        return []
+        return None
     is_one = isinstance(blocks, (type, str)) or not isinstance(blocks, Iterable)
     wanted: list[Any] = [blocks] if is_one else list(blocks)  # type: ignore[arg-type]
     if not wanted:
         raise ValueError("blocks is empty. Name a class or some submodules, or pass blocks=None.")
-    inner = [module for module in model.modules() if module is not model]
+    for each in wanted:
+        if not issubclass(each if isinstance(each, type) else type(each), nn.Module):
+            raise TypeError(
+                f"blocks has {each!r}, which is neither a module nor a module's class. Pass one of those."
+            )
+    return wanted
+
+
+def find_blocks(wanted: list[Any], inner: list[nn.Module]) -> list[nn.Module]:
     return list(dict.fromkeys(module for each in wanted for module in _matching(each, inner)))
 
 
-def _matching(wanted: object, inner: list[nn.Module]) -> list[nn.Module]:
-    is_class = isinstance(wanted, type) and issubclass(wanted, nn.Module)
-    if not is_class and not isinstance(wanted, nn.Module):
-        raise TypeError(
-            f"blocks has {wanted!r}, which is neither a module nor a module's class. Pass one of those."
-        )
-    found = [each for each in inner if (isinstance(each, wanted) if is_class else each is wanted)]  # type: ignore[arg-type]
+def _matching(wanted: Any, inner: list[nn.Module]) -> list[nn.Module]:
+    found = [
+        each for each in inner if (isinstance(each, wanted) if isinstance(wanted, type) else each is wanted)
+    ]
     if not found:
         name = wanted.__name__ if isinstance(wanted, type) else f"an instance of {type(wanted).__name__}"
         present = ", ".join(sorted({type(each).__name__ for each in inner})) or "none"

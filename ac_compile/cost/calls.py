@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ class Layout:
     device: torch.device
     storage: int = field(default=0, compare=False)
     """The bytes that a real one was seen to hold: a mean can keep the memory of all its terms."""
+    requires_grad: bool = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor, sizes: Sizes) -> Layout:
@@ -79,6 +80,25 @@ class Call:
 
         results = tuple(Layout.of(tensor, sizes) for tensor in ops.tensors_of(node))
         return cls(node.target, node.args, tuple(node.kwargs.items()), results).map(concrete)
+
+    @classmethod
+    def made(
+        cls,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        results: list[torch.Tensor],
+        has_backward: bool,
+    ) -> Call:
+        """From real tensors."""
+
+        def layout(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            needs_grad = has_backward and value.requires_grad
+            return Layout(tuple(value.shape), value.stride(), value.dtype, value.device, 0, needs_grad)
+
+        return cls(op, tuple(args), tuple(kwargs.items()), tuple(map(layout, results))).map(layout)
 
     @cached_property
     def name(self) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..joint import ops
+from ..joint import ops, rounded
 from ._torch import allocations, in_clean_thread
 from .calls import Call, Layout
 
@@ -31,21 +31,47 @@ class Probe:
     scratch: int = 0
     results: Any = None
     """What the kernel returned, as Layouts. None unless it ran at its full size."""
+    backward: int | None = None
+    """The most that its backward allocates, if an argument requires a gradient."""
+    saves_results: bool = True
+
+
+_rough: dict[object, tuple[Call, Probe]] = {}
+
+
+def _can_run(call: Call, device: torch.device) -> bool:
+    on_device = any(layout.device == device for layout in (*call.inputs, *call.results))
+    if not on_device or not call.results or device.type not in LIMITS or not ops.is_builtin(call.target):
+        return False
+    return call.name == "mkldnn_rnn_layer" or not any(word in call.name for word in UNSAFE_TO_RUN)
 
 
 def probe(call: Call, device: torch.device) -> Probe:
-    on_device = any(layout.device == device for layout in (*call.inputs, *call.results))
-    if not on_device or not call.results or device.type not in LIMITS or not ops.is_builtin(call.target):
-        return Probe()
-    if any(word in call.name for word in UNSAFE_TO_RUN) or (
-        device.type != "cpu" and ops.is_pointwise(call.target)
-    ):
+    if not _can_run(call, device) or (device.type != "cpu" and ops.is_pointwise(call.target)):
         return Probe()
     if "attention" in call.name and "backward" in call.name:
         # With dropout it would follow the forward's seed, which a dummy tensor does not hold.
         call = call.map(lambda value: 0.0 if isinstance(value, float) and 0 < value < 1 else value)
     # 1 and 1.0 are equal, but give other dtypes.
     return _probe(call, device, (kernel_settings(), tuple(map(type, call.args))))
+
+
+def probe_roughly(call: Call, device: torch.device) -> Probe | None:
+    """For eager code, whose sizes may be new in every step: scaled from a call of about the same size."""
+    given = (*call.args, *dict(call.kwargs).values())
+    if not _can_run(call, device) or any(
+        isinstance(x, (torch.Generator, torch.UntypedStorage)) for x in given
+    ):
+        return None
+    forms = tuple(
+        (*(rounded(size, 2) for size in x.shape), x.dtype, x.requires_grad, x.strides[-1:] == (1,))
+        for x in (*call.inputs, *call.results)
+    )
+    key = call.target, forms, tuple(x for x in given if isinstance(x, bool)), device, kernel_settings()
+    if key not in _rough:
+        _rough[key] = call, in_clean_thread(lambda: _measure_scaled(call, device))
+    measured, found = _rough[key]
+    return _scaled(found, call, measured)
 
 
 def results_on_meta(call: Call) -> Any:
@@ -79,11 +105,14 @@ def _measure_scaled(call: Call, device: torch.device) -> Probe:
         found = _measure(small, device)
     except (RuntimeError, ValueError, IndexError, TypeError):  # It needs particular values.
         return Probe(_footprint(call))
-    if small is call:
-        return found
-    pairs = zip((*call.inputs, *call.results), (*small.inputs, *small.results), strict=False)
+    return found if small is call else _scaled(found, call, small)
+
+
+def _scaled(found: Probe, call: Call, measured: Call) -> Probe:
+    pairs = zip((*call.inputs, *call.results), (*measured.inputs, *measured.results), strict=False)
     scale = max(whole.numel / max(part.numel, 1) for whole, part in pairs)
-    return Probe(found.scratch if found.scratch < SCALARS else int(found.scratch * scale))
+    scratch = found.scratch if found.scratch < SCALARS else int(found.scratch * scale)
+    return Probe(scratch, None, found.backward and int(found.backward * scale), found.saves_results)
 
 
 def _footprint(call: Call) -> int:
@@ -93,15 +122,35 @@ def _footprint(call: Call) -> int:
 def _measure(call: Call, device: torch.device) -> Probe:
     gpus = [device] if device.type == "cuda" else []
     results = []
-    with torch.random.fork_rng(gpus), torch.no_grad(), warnings.catch_warnings():
+    # A write would change the tensor that the gradient is asked for.
+    has_backward = any(x.requires_grad for x in call.inputs) and not ops.is_mutating(call.target)
+    with torch.random.fork_rng(gpus), torch.set_grad_enabled(has_backward), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ready = call.map(_dummy)
         if gpus:
             ready.run()  # The first call sets up workspaces that stay.
         changes = allocations(lambda: results.append(ready.run()))[device.type]
+        nodes = (x.grad_fn for x in ops.leaves(results[0]) if isinstance(x, torch.Tensor))
+        saves_results = not has_backward or any(
+            "_saved_result" in name for node in nodes for name in dir(node)
+        )
+        backward = _backward_peak(ready, results[0], device) if has_backward else None
     layouts = _as_layouts(results[0])
     is_as_traced = [r.shape for r in call.results] == [r.shape for r in ops.leaves(layouts) if r is not None]
-    return Probe(max(accumulate(changes, initial=0)) - sum(changes), layouts if is_as_traced else None)
+    scratch = max(accumulate(changes, initial=0)) - sum(changes)
+    return Probe(scratch, layouts if is_as_traced else None, backward, saves_results)
+
+
+def _backward_peak(ran: Call, result: Any, device: torch.device) -> int:
+    inputs, outputs = (
+        [x for x in ops.leaves(each) if isinstance(x, torch.Tensor) and x.requires_grad]
+        for each in ((ran.args, ran.kwargs), result)
+    )
+    if not outputs:
+        return 0
+    incoming = list(map(torch.ones_like, outputs))
+    changes = allocations(lambda: torch.autograd.grad(outputs, inputs, incoming, allow_unused=True))
+    return max(accumulate(changes[device.type], initial=0))
 
 
 def _as_layouts(value: Any, device: torch.device | None = None) -> Any:
@@ -119,7 +168,7 @@ def _dummy(value: Any) -> Any:
     # Zero is a valid index, a half is a valid probability, and a full mask selects the most.
     fill = 0.5 if value.dtype.is_floating_point else int(value.dtype == torch.bool)
     flat = torch.full((value.span,), fill, dtype=value.dtype, device=value.device)
-    return flat.as_strided(value.shape, value.strides)
+    return flat.as_strided(value.shape, value.strides).requires_grad_(value.requires_grad)
 
 
 def _halved(call: Call) -> Call | None:

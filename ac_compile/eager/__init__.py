@@ -4,6 +4,7 @@ from ._torch import dispatch, tensors
 from .functions import checkpoint, list_operators, recompute
 from .modules import checkpoint_module
 from .mutation import allow_mutation_on_saved_tensors
+from .recorder import tape_region
 
 __all__ = [
     "allow_mutation_on_saved_tensors",
@@ -12,5 +13,6 @@ __all__ = [
     "dispatch",
     "list_operators",
     "recompute",
+    "tape_region",
     "tensors",
 ]

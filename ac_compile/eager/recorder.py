@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import generators, replay, saved
-from ._torch.dispatch import backward_id, innermost_mode
+from ._torch.dispatch import backward_id, innermost_mode, inside_custom_function
 from ._torch.tensors import is_plain
 from .entries import Result
 from .foreign import RawAccessWatcher
@@ -26,6 +26,7 @@ from .tape import Tape
 class Rules:
     policy: Policy | None
     replays_draws: bool = True
+    on_save: Callable[[Tensor], None] | None = None
 
     def keep(self, invocation: Invocation) -> bool:
         if self.policy is not None and keeps(self.policy, invocation):
@@ -64,6 +65,8 @@ class Recorder(Interceptor):
 
     def pack(self, tensor: Tensor) -> saved.Saved:
         self.tape.note_wrapper(tensor)
+        if on_save := self.rules[0].on_save:
+            on_save(tensor)
         return saved.pack(tensor, self._save_part)
 
     def _save_part(self, tensor: Tensor) -> saved.Saved:
@@ -101,3 +104,12 @@ def region(rules: Rules) -> Iterator[None]:
         installed.callback(recorder.tape.close_region)
         installed.enter_context(torch.autograd.graph.saved_tensors_hooks(recorder.pack, saved.unpack))
         yield
+
+
+def tape_region(on_save: Callable[[Tensor], None]) -> contextlib.AbstractContextManager[None]:
+    """For code whose author asked for no repeats: only torch's own operators, outside custom Functions."""
+    return region(Rules(_may_have_state, on_save=on_save))
+
+
+def _may_have_state(op: Any, /, *args: Any, **kwargs: Any) -> bool:
+    return op.namespace != "aten" or inside_custom_function()

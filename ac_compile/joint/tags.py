@@ -11,6 +11,8 @@ from torch import fx
 from ._torch import ops
 from ._torch.ops import base_of
 
+_REPEATABLE = "ac_compile_repeatable"
+
 
 class Tags(enum.Enum):
     BINDING = enum.auto()
@@ -55,6 +57,15 @@ def warn_of_offloading(nodes: Iterable[fx.Node]) -> None:
 def insists_on_recomputing(node: fx.Node) -> bool:
     """Whether the user's own policy is MUST_RECOMPUTE, and not only the wish that no budget makes of it."""
     return _policy(node) == "MUST_RECOMPUTE"
+
+
+def permit_repeats(node: fx.Node) -> None:
+    """On a node of Dynamo's graph. AOTAutograd carries this key to the joint graph."""
+    node.meta["custom"] = (node.meta.get("custom") or {}) | {_REPEATABLE: True}
+
+
+def permits_repeats(node: fx.Node) -> bool:
+    return _REPEATABLE in (node.meta.get("custom") or {})
 
 
 def is_binding(node: fx.Node) -> bool:

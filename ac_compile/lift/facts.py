@@ -10,7 +10,7 @@ from ..joint.kinds import Nature, draw_device, nature_of
 from ..joint.nodes import is_tensor
 from ..joint.passes import backward_nodes, descendants, is_epilogue, written_bases
 from ..joint.regions import inner_regions, region_edges
-from ..joint.tags import Tags, Wish, insists_on_recomputing, wishes
+from ..joint.tags import Tags, Wish, insists_on_recomputing, permits_repeats, wishes
 
 
 class Facts:
@@ -57,7 +57,7 @@ class Facts:
         self.written_in_backward = written[True]
         self._overwritten = inputs & {*written[False], *aot.inputs_written_after_forward(graph)}
         unwatched = inputs - self.eagerly_saved - self.differentiated.keys()
-        self._may_change = self._overwritten | (inputs & written[True]) | unwatched
+        self.may_change = self._overwritten | (inputs & written[True]) | unwatched
         self.addressed = {
             base_of(n.args[0]) for n in self.nodes if ops.name_of(n.target).startswith("as_strided")
         }
@@ -76,7 +76,7 @@ class Facts:
         """Whether `reader` (None: the gradients), run in the backward, needs a copy of this input."""
         if reader is None or reader in self.backward:
             return source in self._overwritten and source not in self.writes.get(reader, ())
-        return source in self._may_change
+        return source in self.may_change
 
     def can_repeat(self, node: fx.Node) -> bool:
         nature, wish = self.nature[node], self.wish(node)
@@ -91,7 +91,8 @@ class Facts:
             return False
         if nature is Nature.PURE:
             return not symbols.is_symbolic(node)
-        return self.replays and (nature is Nature.DRAW or wish.recomputes) and draw_device(node) is not None
+        is_allowed = nature is Nature.DRAW or wish.recomputes or permits_repeats(node)
+        return self.replays and is_allowed and draw_device(node) is not None
 
     def is_ordered(self, node: fx.Node) -> bool:
         """Whether its first run keeps its pass, and its order among such nodes."""

@@ -6,12 +6,14 @@ from the last call back, each is then compiled for all the room that the others 
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import methodcaller
+from typing import Any
 
 from ..budget import fits
-from ..graph import FASTEST, Caps, Code, Cost
+from ..graph import FASTEST, LOWEST, Caps, Code, Cost
 from .graphs import StepGraph
 from .sharing import Surroundings, quickest, room_for, step_peak
 
@@ -23,6 +25,34 @@ class GraphCall:
 
     def lowest(self) -> Code:
         return self.graph.lowest(self.caps)
+
+    def is_within(self, other: GraphCall) -> bool:
+        pairs = zip(self.caps, other.caps, strict=False)
+        return self.graph is other.graph and all(size <= cap for (_, size), (_, cap) in pairs)
+
+
+def admitted(graph: StepGraph, code: Code, args: Sequence[Any]) -> Code:
+    """Only the first code is sure to serve all the sizes that Dynamo sends."""
+    if graph.kept.satisfies(args, code.conditions):
+        return code
+    if GraphCall(graph, graph.caps_of(args)).is_within(GraphCall(graph, graph.first_caps)):
+        return graph.first
+    warnings.warn(
+        "A plan's code does not serve this call's sizes, so the first plan runs, and may pass the budget at "
+        "these sizes. Pass dynamic=False to compile for each size.",
+        stacklevel=2,
+    )
+    return replace(graph.first, cost=code.cost)
+
+
+def middling_costs(calls: Sequence[GraphCall]) -> list[Cost]:
+    """Halfway from the fastest plans to the lowest, where graphs give up memory for little time."""
+    ends = {
+        c: c.graph.compiled.costs(c.caps, lambda f: [f.within(FASTEST), f.within(LOWEST)]) for c in {*calls}
+    }
+    return [
+        Cost((a.peak + b.peak) // 2, (a.held + b.held) // 2, 0.0) for a, b in map(ends.__getitem__, calls)
+    ]
 
 
 def fastest_within(calls: Sequence[GraphCall], around: Surroundings, limit: int) -> list[Code]:
@@ -48,8 +78,9 @@ def _shares(calls: Sequence[GraphCall], around: Surroundings, limit: int) -> lis
     }
     if len(calls) == 1 or fits(step_peak([fastest[call] for call in calls], around), limit):
         return [fastest[call] for call in calls]
+    earlier = set(calls[:-1])
     offers = {
-        call: call.graph.compiled.costs(call.caps, methodcaller("spread", is_last=call not in calls[:-1]))
+        call: call.graph.compiled.costs(call.caps, methodcaller("spread", is_last=call not in earlier))
         for call in distinct
     }
     taken = quickest([offers[call] for call in calls], around, limit)

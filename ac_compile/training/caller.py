@@ -1,79 +1,178 @@
-"""Stands between a module and its callers: enters its compiled code, and its blocks' apart."""
+"""Stands between a module or a function and its callers: enters its compiled code, and its blocks' apart."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..eager import dispatch, generators
 from ..graph import with_own_cache
-from ._torch import dynamo
-from .huggingface import attribute_set, layers_in_sight
+from ..inductor import calling
+from ._torch import dynamo, logs, watching
+from .frames import BLOCK_FRAME, MODEL_FRAME
+from .huggingface import Layers
+from .lookout import Lookout
 from .outputs import only_loss
 from .run import TrainingRun
-from .step import BLOCK_FRAME, MODEL_FRAME, current
+from .stand_ins import ORIGINAL, Apart, Scope, scope
+from .step import current
+from .survey import reachable
+from .untraced import mark_untraced
+
+FindBlocks = Callable[[list[nn.Module]], list[nn.Module]]
 
 
-def take_over_calls(
-    run: TrainingRun, blocks: list[nn.Module], loss_only: bool, options: dict[str, Any]
-) -> None:
-    """`options` are torch.compile's."""
-    dynamo.redirect_calls(run.model, _Caller(run, blocks, loss_only, options).__call__)
+def take_over_calls(model: nn.Module, caller: Caller) -> None:
+    dynamo.redirect_calls(model, caller.__call__)
+    if caller.run.budget:
+        caller.lookout = Lookout(model)
 
 
-class _Caller:
+def wrap(function: Callable[..., Any], caller: Caller) -> Callable[..., Any]:
+    """A plain function, so that it binds as a method and shows the signature that trainers inspect."""
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        return caller(*args, **kwargs)
+
+    wrapper = functools.wraps(function, updated=())(torch.compiler.disable(compiled))
+    setattr(wrapper, ORIGINAL, (wrapper, function))
+    return wrapper
+
+
+def unwrapped(function: Any) -> Any:
+    """Compiling again replaces the budget, as it does for a module."""
+    wrapper, original = getattr(function, ORIGINAL, (None, None))
+    return original if wrapper is function else function
+
+
+class Caller:
     def __init__(
-        self, run: TrainingRun, blocks: list[nn.Module], loss_only: bool, options: dict[str, Any]
+        self,
+        target: Any,
+        run: TrainingRun,
+        find_blocks: FindBlocks | None,
+        loss_only: bool,
+        options: dict[str, Any],
     ) -> None:
-        self.run, self.model, self.loss_only = run, run.model, loss_only
-        entry = with_own_cache(_enter_model, MODEL_FRAME)
-        self.entry = torch.compile(entry, **options | ({"fullgraph": False} if blocks else {}))
-        entries = {type(block): with_own_cache(_enter_block, BLOCK_FRAME) for block in blocks}
-        strict = options if options.get("fullgraph") else None
-        self.originals: dict[nn.Module, Callable[..., Any]] = {}
-        self.forwards = {block: self._apart(block, entries[type(block)], strict) for block in blocks}
+        """`options` are torch.compile's."""
+        self.run, self._target, self._find_blocks, self._loss_only = run, target, find_blocks, loss_only
+        self._is_module, self._options = isinstance(target, nn.Module), options
+        self._draws_as_eager = self._has_had_gradient = False
+        self._generation, self._numbers = 0, itertools.count(1)
+        self.lookout: Lookout | None = None
+        self._make_entries()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return dynamo.call_with_hooks(self.model, args, kwargs)
-        if current.get() is not None:  # Part of a larger model, whose budget covers it.
-            return self._forward(args, kwargs)
-        return self.run.step(self._forward, args, kwargs)
+            return self._without_gradients(args, kwargs)
+        if self.lookout:
+            self.lookout.dismiss()
+        self.run.models.meet(args, kwargs)
+        forward = functools.partial(self._forward, args, kwargs)
+        is_repeat = dispatch.backward_id() is not None and watching.has_saved_tensor_hooks()
+        if is_repeat or current.get() is not None:  # Part of a larger step, whose budget covers it.
+            return forward()
+        result = self.run.step(forward, args, kwargs)
+        if not self._is_module and not self._has_had_gradient:
+            self._require_gradient(result)
+        return result
+
+    def _make_entries(self) -> None:
+        options = self._options | ({"fullgraph": False} if self._find_blocks else {})
+        self._entry = torch.compile(with_own_cache(_enter, MODEL_FRAME), **options)
+        self._block_entries: dict[type, Callable[..., Any]] = {}
+        self._generation = 0
+
+    def _without_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A reentrant checkpoint or a cached loss runs this call again with gradients, for the same draws."""
+        backend = self._options["backend"]
+        is_at_risk = backend.compiler == "inductor" and not self._draws_as_eager
+        is_at_risk = is_at_risk and getattr(self._target, "training", dispatch.inside_custom_function())
+        states = generators.states_for([*reachable((args, kwargs))]) if is_at_risk else []
+        result = _call(self._target, args, kwargs)
+        if generators.have_moved(states):
+            self._draws_as_eager = True
+            self._options = self._options | {"backend": replace(backend, draws_as_eager=True)}
+            self._make_entries()
+        return result
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with ExitStack() as stack:
-            # Blocks may each need a graph, say for their index into a cache, and share their code.
-            stack.enter_context(dynamo.strict_limits(max(len(self.forwards), 1)))
-            stack.enter_context(layers_in_sight(self.model, bool(self.run.budget)))
-            for block, forward in self.forwards.items():
-                if vars(block).get("forward") is forward:  # The model is calling itself.
-                    continue
-                self.originals[block] = block.forward
-                stack.enter_context(attribute_set(block, "forward", forward))
-            try:
-                return self.entry(self.model, self.loss_only and self.model.training, args, kwargs)
-            except dynamo.OutOfRecompiles as error:
-                raise RuntimeError(
-                    "Dynamo ran out of recompiles, and would now run part of the model eagerly, outside "
-                    "the budget. Its log names the function and the cause. Remove the cause, pass "
-                    "dynamic=True, or raise torch._dynamo.config.recompile_limit."
-                ) from error
+        models, has_budget = self.run.models, bool(self.run.budget)
+        if self._generation != models.generation:
+            self._prepare(models.modules())
+            self._generation = models.generation
+        layers = self._layers
+        ignored, has_regions = layers.bring_into_sight(has_budget)
+        checkpointed = lambda: set(map(type, layers.checkpointed()))  # noqa: E731
+        token = scope.set(
+            Scope(has_budget, self._block_entries, checkpointed, self._is_module, next(self._numbers))
+        )
+        # Blocks may each need a graph, say for their index into a cache, and share their code.
+        limit = max(self._block_count, 1)
+        loss_only = self._loss_only and (not models.roots or any(root.training for root in models.roots))
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(dynamo.settings(limit, self._is_module, ignored, has_regions))
+                stack.enter_context(logs.unguarded_logs())
+                if self._draws_as_eager:
+                    stack.enter_context(calling.eager_draws())
+                return self._entry(self._target, loss_only, args, kwargs)
+        except dynamo.OutOfRecompiles as error:
+            raise RuntimeError(
+                "Dynamo ran out of recompiles, and would now run part of the model eagerly, outside "
+                "the budget. Its log names the function and the cause. Remove the cause, pass "
+                "dynamic=True, or raise torch._dynamo.config.recompile_limit."
+            ) from error
+        finally:
+            scope.reset(token)
 
-    def _apart(self, block: nn.Module, entry: Callable[..., Any], strict: dict[str, Any] | None) -> Any:
-        """A `forward` that ends the caller's graph, and starts one that equal blocks share."""
-        entry = entry if strict is None else torch.compile(entry, **strict)
+    def _prepare(self, modules: list[nn.Module]) -> None:
+        inner = [module for module in modules if module is not self._target]
+        blocks = self._find_blocks(inner) if self._find_blocks else []
+        if self.run.budget:
+            mark_untraced(modules)
+        for block in blocks:
+            Apart.install(block, "forward", kind=type(block))
+            if type(block) not in self._block_entries:
+                entry = with_own_cache(_enter_block, BLOCK_FRAME)
+                is_strict = self._options.get("fullgraph")
+                self._block_entries[type(block)] = (
+                    torch.compile(entry, **self._options) if is_strict else entry
+                )
+        self._layers, self._block_count = Layers(modules), len(blocks)
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return entry(self.originals[block], args, kwargs)
+    def _require_gradient(self, result: Any) -> None:
+        roots = self.run.models.roots
+        self._has_had_gradient = any(tensor.requires_grad for tensor in reachable(result))
+        if not self._has_had_gradient and (not roots or any(root.training for root in roots)):
+            name = getattr(self._target, "__qualname__", type(self._target).__name__)
+            raise TypeError(
+                f"{name} returned a {type(result).__name__} with no gradient, so there is no backward for "
+                "the budget to cover. Wrap the function that returns the loss, such as compute_loss or "
+                "training_step, and call backward() outside it."
+            )
 
-        return torch.compiler.disable(forward, recursive=strict is not None)
+
+def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return (
+        dynamo.call_with_hooks(target, args, kwargs)
+        if isinstance(target, nn.Module)
+        else target(*args, **kwargs)
+    )
 
 
-def _enter_model(model: nn.Module, loss_only: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    result = dynamo.call_with_hooks(model, args, kwargs)
+def _enter(target: Any, loss_only: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(target, nn.Module):
+        result = dynamo.call_with_hooks(target, args, kwargs)
+    else:
+        result = target(*args, **kwargs)
     return only_loss(result) if loss_only else result
 
 

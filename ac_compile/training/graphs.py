@@ -13,11 +13,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..eager import dispatch
 from ..graph import AS_TAGGED, LEANEST, LOWEST, Caps, Code, CompiledGraph, Pick, Setup, Source
 from ..graph.frontiers import Frontiers
-from ..joint import fakes, kinds, rounded
+from ..joint import kinds, rounded
 from . import outputs
-from ._torch.kept import Kept
+from ._torch import watching
+from ._torch.kept import Kept, example_of
+from .pending import Pending
 from .spared import run_sparing
 
 # After this many lowest plans for exact sizes, further ones each serve a sixteenth of a doubling.
@@ -43,6 +46,12 @@ class StepGraph:
         self._compiled: dict[frozenset[int], CompiledGraph] = {}
         self._symbols: set[Any] = set()
         self._draws = False
+        self._copied: list[int] = []
+        self._under_hooks: dict[Caps, tuple[Code, list[Pending]]] = {}
+        given = [(place, x) for place, x in enumerate(kept.real_inputs or ()) if isinstance(x, torch.Tensor)]
+        self.activations = [place for place, x in given if not isinstance(x, torch.nn.Parameter)]
+        self.trained = [place for place, x in given if isinstance(x, torch.nn.Parameter) and x.requires_grad]
+        self.trained_bytes: list[int] | None = None
         try:
             self.first = self.compiled.within(self._least, tuple(kept.hints().items()))
         except _CannotSpare:
@@ -64,15 +73,11 @@ class StepGraph:
             self._compiled[spared] = CompiledGraph(_Sparing(self, spared), self._setup)
         return self._compiled[spared]
 
-    @property
-    def state_bytes(self) -> int:
-        """Sparing keeps the generators' states, on the CPU."""
-        on_cpu = all(value.is_cpu for value in self.kept.inputs if isinstance(value, torch.Tensor))
-        return (
-            fakes.generator_state(torch.device("cpu")).nbytes
-            if self._spareable and self._draws and on_cpu
-            else 0
-        )
+    def kept_for_sparing(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        """Tensors like those that are held in case the graph has to run again."""
+        if not self._spareable:
+            return []
+        return [*(args[place] for place in self._copied), *[torch.get_rng_state()] * self._draws]
 
     def caps_of(self, args: Sequence[Any]) -> Caps:
         return self._caps(self.kept.values(args)) if self._symbols else ()
@@ -90,11 +95,23 @@ class StepGraph:
             self._lowest[caps] = self.compiled.within(self._least, caps)
         return self._lowest[caps]
 
+    def repeatable(self, caps: Caps, wanted: Callable[[], Code]) -> Code:
+        """Inside an eager checkpoint, the call in the backward must save what the first one did."""
+        if watching.has_saved_tensor_hooks() and caps in self._under_hooks:
+            code, forwards = self._under_hooks[caps]
+            if any(forwards) or dispatch.backward_id() is not None:
+                return code
+        return wanted()
+
     def run(self, code: Code, args: Sequence[Any], on_rerun: Callable[[Code], None]) -> Sequence[Any]:
         if spared := code.spared:
-            results = run_sparing(code.run, partial(self._rerun, on_rerun), args, spared, self._draws)
+            rerun = partial(self._rerun, on_rerun)
+            results = run_sparing(code.run, rerun, args, spared, self._draws, self._copied)
         else:
             results = code.run(*args)
+        if watching.has_saved_tensor_hooks() and dispatch.backward_id() is None:
+            earlier = self._under_hooks.get(caps := self.caps_of(args), (code, []))[1]
+            self._under_hooks[caps] = code, [*filter(None, earlier), Pending(results, args)]
         if self._spareable and not self._differentiated:
             for index in (*self._spareable, *outputs.scalar_outputs(self.kept)):
                 if results[index].grad_fn is not None:
@@ -108,12 +125,19 @@ class StepGraph:
         joint, lead = frontiers.joint.graph, frontiers.call.lead
         self._symbols = {dim.symbol for dim in frontiers.call.dims}
         self._draws = any(map(kinds.is_random, joint.nodes))
-        if self._spareable and not outputs.can_run_twice(joint):
+        if self._spareable and not self._is_worth_sparing(frontiers):
             was_spared, self._spareable = self.spared, frozenset()
             if was_spared:
                 raise _CannotSpare
         if self._setup.may_tile and self._least != AS_TAGGED and lead and (lead.hint or 0) < SHORT:
             lead.guard(lead.lowest, SHORT)
+
+    def _is_worth_sparing(self, frontiers: Frontiers) -> bool:
+        """The zeros that it saves have to outweigh the inputs that it copies."""
+        self._copied = outputs.inputs_to_copy(self.kept, frontiers)
+        copies = sum(outputs.traced_bytes(self.kept.inputs[place]) for place in self._copied)
+        zeros = sum(outputs.traced_bytes(example_of(self.kept.outputs[index])) for index in self._spareable)
+        return copies <= zeros and outputs.can_run_twice(frontiers.joint.graph)
 
     def _note_gradient(self, index: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None:

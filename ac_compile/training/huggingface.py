@@ -1,59 +1,105 @@
-"""What in Transformers would break a model's graph, or hide its layers from the compiler."""
+"""What in Transformers and diffusers would break a model's graph, or hide its layers from the compiler."""
 
 from __future__ import annotations
 
 import logging
+import os
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
+from ..eager import dispatch
+from ..joint.tags import permit_repeats
 from ._torch import dynamo
+from .stand_ins import Scope, StandIn, scope, scope_has
 
 _CHECKPOINT = "_gradient_checkpointing_func"
+_MASKING = os.path.join("transformers", "masking_utils.py")
+
+
+class _Checkpoint(StandIn):
+    """Under a budget the plan decides what is recomputed."""
+
+    @dynamo.never_a_frame
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if scope_has("has_budget"):
+            return function(*args, **kwargs)
+        return self.original(function, *args, **kwargs)
+
+
+class Layers:
+    """Those of some models' layers that the library can checkpoint. It may be switched on at any time."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._able = [weakref.ref(module) for module in modules if hasattr(module, "gradient_checkpointing")]
+        self._embeddings = [weakref.ref(module) for module in modules if isinstance(module, nn.Embedding)]
+
+    def checkpointed(self) -> list[nn.Module]:
+        layers = (layer for reference in self._able if (layer := reference()) is not None)
+        return [layer for layer in layers if layer.gradient_checkpointing and _CHECKPOINT in vars(layer)]
+
+    def bring_into_sight(self, has_budget: bool) -> tuple[set[Callable[..., Any]], bool]:
+        """Returns the functions for Dynamo to leave out, and whether any layer is checkpointed."""
+        layers = self.checkpointed()
+        for layer in layers:
+            if has_budget and "context_fn" not in _keywords(layer):  # A policy of the user's own stands.
+                _Checkpoint.install(layer, _CHECKPOINT)
+        # Transformers' own method. GPT-2 calls it just before its loss, which would then be a graph apart.
+        ignored = set(filter(None, [getattr(logging.Logger, "warning_once", None)]))
+        # Only a reentrant checkpoint needs the embeddings to require a gradient.
+        if layers and all(
+            _is_bypassed(x, has_budget) or _keywords(x).get("use_reentrant") is False for x in layers
+        ):
+            tables = (table for reference in self._embeddings if (table := reference()) is not None)
+            ignored.update(
+                filter(_is_input_hook, (h for table in tables for h in dynamo.forward_hooks(table)))
+            )
+        return ignored, bool(layers)
 
 
 @contextmanager
 def layers_in_sight(model: nn.Module, has_budget: bool) -> Iterator[None]:
-    """For one call. Under a budget the plan decides what is recomputed, unless a layer has a policy."""
-    layers = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
-    layers = [layer for layer in layers if _CHECKPOINT in vars(layer)]
-    with ExitStack() as stack:
-        # Transformers' own method. GPT-2 calls it just before its loss, which would then be a graph apart.
-        if notice := getattr(logging.Logger, "warning_once", None):
-            stack.enter_context(dynamo.ignoring_log_calls(notice))
-        if layers:
-            stack.enter_context(dynamo.side_effects_in_regions())
-        for layer in layers:
-            if has_budget and "context_fn" not in _keywords(layer):
-                stack.enter_context(attribute_set(layer, _CHECKPOINT, _call))
-        # Only a reentrant checkpoint needs the embeddings to require a gradient.
-        if layers and all(
-            vars(x)[_CHECKPOINT] is _call or _keywords(x).get("use_reentrant") is False for x in layers
-        ):
-            stack.enter_context(dynamo.without_forward_hooks(model, _is_input_hook))
-        yield
-
-
-@contextmanager
-def attribute_set(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    attributes = vars(module)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
+    """For one trace, after which the model is as it was."""
+    layers = Layers(list(model.modules()))
+    before = {layer: vars(layer)[_CHECKPOINT] for layer in layers.checkpointed()}
+    token = scope.set(Scope(has_budget))
     try:
-        yield
+        with dynamo.settings(1, True, *layers.bring_into_sight(has_budget)):
+            yield
     finally:
-        del attributes[name]
-        attributes.update(before)
+        scope.reset(token)
+        for layer, function in before.items():
+            vars(layer)[_CHECKPOINT] = function
+
+
+def permit_custom_repeats(module: fx.GraphModule, checkpointed: set[type]) -> None:
+    """A checkpointed layer would run its custom ops twice, so a plan may. Transformers' own have no state."""
+    is_inside = dispatch.frame_running(_Checkpoint.__call__.__code__) is not None
+    for node in module.graph.nodes:
+        owners = (kind for _, kind in node.meta.get("nn_module_stack", {}).values())
+        if is_inside or not checkpointed.isdisjoint(owners) or str(node.target).startswith("transformers."):
+            permit_repeats(node)
+
+
+def leave_masks_to_eager_code(module: fx.GraphModule) -> None:
+    """If this graph does nothing but build one. Run eagerly, that code sees when no mask is needed."""
+    traces = [
+        node.stack_trace for node in module.graph.nodes if node.op.startswith("call") and node.stack_trace
+    ]
+    if traces and all(_MASKING in trace for trace in traces):
+        dynamo.leave_uncompiled(lambda code: code.co_filename.endswith(_MASKING))
+        dynamo.skip_frame("it only builds an attention mask")
+
+
+def _is_bypassed(layer: nn.Module, has_budget: bool) -> bool:
+    return has_budget and isinstance(vars(layer)[_CHECKPOINT], _Checkpoint)
 
 
 def _keywords(layer: nn.Module) -> dict[str, Any]:
     return getattr(vars(layer)[_CHECKPOINT], "keywords", {})
-
-
-def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 def _is_input_hook(hook: object) -> bool:

@@ -22,10 +22,10 @@ class Inputs:
     """Every dimension of every tensor."""
 
     @classmethod
-    def of(cls, args: Any, kwargs: dict[str, Any], modes: Hashable) -> Inputs:
+    def of(cls, args: Any, kwargs: dict[str, Any], modes: Hashable, has_switches: bool) -> Inputs:
         values = _flat((args, kwargs))
         sizes = (size for value in values if _is_dense(value) for size in value.shape)
-        return cls((modes, tuple(kwargs), tuple(map(_kind_of, values))), tuple(sizes))
+        return cls((modes, tuple(kwargs), tuple(_kind_of(x, has_switches) for x in values)), tuple(sizes))
 
 
 def _flat(value: Any) -> list[Any]:
@@ -38,7 +38,8 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_nested
 
 
-def _kind_of(value: Any) -> object:
+def _kind_of(value: Any, has_switches: bool) -> object:
     if isinstance(value, torch.Tensor):
         return value.dim(), value.dtype, value.device, value.requires_grad
-    return value if isinstance(value, int) and abs(value) <= LARGEST_SWITCH else type(value)
+    is_small = has_switches and isinstance(value, int) and abs(value) <= LARGEST_SWITCH
+    return value if is_small or isinstance(value, bool) else type(value)

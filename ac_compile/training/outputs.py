@@ -11,8 +11,10 @@ from torch import Tensor, fx
 
 from ..graph import Pick
 from ..graph.describe import tensor_infos
-from ..joint import aot, ops
+from ..graph.frontiers import Frontiers
+from ..joint import Tags, aot, ops, symbols
 from ..joint.kinds import Nature, nature_of
+from ..lift.facts import Facts
 from ..plan import format_bytes
 from ..planner import Kind
 from ._torch.kept import Kept, example_of, parts_of
@@ -20,6 +22,8 @@ from ._torch.kept import Kept, example_of, parts_of
 _LOSS_WORDS = ("loss", "entropy", "kl_div")
 # A returned tensor is worth a note if it is this much of the peak.
 NOTABLE_SHARE = 0.2
+LARGEST_COPIED_PARAMETER = 2**16
+"""Bytes. A frozen bias or scale may be a running statistic. A table is taken to stand still."""
 
 
 def scalar_outputs(kept: Kept) -> list[int]:
@@ -54,6 +58,23 @@ def can_run_twice(joint: fx.Graph) -> bool:
     effects = (ops.name_of(node.target) for node in joint.nodes if nature_of(node) > Nature.DRAW)
     harmless = all(name.startswith(("inductor_", "sym_constrain")) or "assert" in name for name in effects)
     return harmless and not aot.inputs_written_after_forward(joint)
+
+
+def inputs_to_copy(kept: Kept, frontiers: Frontiers) -> list[int]:
+    """The places of the inputs that the caller may change before the backward, with no error in eager."""
+    facts = Facts(frontiers.joint.graph, frontiers.num_fwd_outputs, Tags.IGNORED, replays=True, is_exact=True)
+    places = {place for node in facts.may_change if (place := aot.input_position(node)) is not None}
+    return [
+        place
+        for place in sorted(places)
+        if not (value := kept.inputs[place]).requires_grad
+        and not (isinstance(value, torch.nn.Parameter) and traced_bytes(value) > LARGEST_COPIED_PARAMETER)
+    ]
+
+
+def traced_bytes(value: Tensor) -> int:
+    known = (part for part in parts_of(value) if not symbols.is_data_dependent(part.numel()))
+    return sum(symbols.traced_value(part.numel()) * part.element_size() for part in known)
 
 
 def returned_notes(pick: Pick) -> list[str]:

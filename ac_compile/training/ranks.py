@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 from torch import distributed as dist
-from torch import nn
 
 from ..errors import BudgetError
 from ._torch.parallel import data_parallel_group
+from .models import Models
 
 
-def groups_of(model: nn.Module, parameters: list[nn.Parameter]) -> list[Any]:
-    """The process groups that train this model together, in an order that is the same on every rank."""
+def groups_of(models: Models) -> list[Any]:
+    """The process groups that train these models together, in an order that is the same on every rank."""
     if not dist.is_available() or not dist.is_initialized():
         return []
-    meshes = {id(mesh): mesh for p in parameters if (mesh := getattr(p, "device_mesh", None))}
+    meshes = {id(mesh): mesh for p in models.parameters() if (mesh := getattr(p, "device_mesh", None))}
     groups = [group for mesh in meshes.values() for group in mesh.get_all_groups()]
-    return [group for group in dict.fromkeys([*groups, data_parallel_group(model)]) if group is not None]
+    groups += map(data_parallel_group, models.roots)
+    return [group for group in dict.fromkeys(groups) if group is not None]
 
 
 def shared_verdict(groups: list[Any], device: torch.device, own: BudgetError | None) -> BudgetError | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ._torch.parallel import ShardedUnit, sharded_units
+from .models import Models
 
 # Beside a unit's own weights: the next unit's, prefetched, and the buffer of a gather or its staging copy.
 GATHER_BUFFERS = 2
@@ -23,7 +24,13 @@ class Sharding:
     """By the id of a gathered parameter, what stays of its gradient once it is reduced."""
 
 
-def sharding_of(model: nn.Module) -> Sharding:
+def sharding_of(models: Models) -> Sharding:
+    each = [_of_one(root) for root in models.roots if models.is_sharded]
+    kept = {key: size for one in each for key, size in one.kept_gradients.items()}
+    return Sharding(sum(one.throughout for one in each), sum(one.at_ends for one in each), kept)
+
+
+def _of_one(model: nn.Module) -> Sharding:
     units = sharded_units(model)
     outer = [unit for unit in units if not unit.path]
     inner = [unit for unit in units if unit.path]

@@ -28,11 +28,6 @@ class Surroundings:
     between: tuple[int, ...]
     """Before each call, and after the last."""
 
-    def stretched(self, calls: int) -> Surroundings:
-        """A guess for another number of calls: these figures, and their highest for any further ones."""
-        during = (*self.during, *[max(self.during, default=0)] * calls)
-        return Surroundings(during[:calls], (*self.between, *[max(self.between)] * calls)[: calls + 1])
-
 
 def heights(costs: Sequence[Cost], around: Surroundings) -> list[int]:
     """The peak before the first call, in it, before the second, and so on to the end."""

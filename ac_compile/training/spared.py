@@ -2,17 +2,17 @@
 
 A compiled backward is handed dense zeros for each unused output. An output left out of it costs
 nothing. If a gradient does arrive there, the graph runs again from its inputs, with the same draws.
+An input that eager would not have saved may have changed by then, so the forward copies it.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..eager import dispatch, generators, tensors
 from ._torch import watching
@@ -22,9 +22,17 @@ Rerun = Callable[[Sequence[Any], set[int]], Sequence[Any]]
 
 
 def run_sparing(
-    run: Callable[..., Any], rerun: Rerun, args: Sequence[Any], spared: frozenset[int], draws: bool
+    run: Callable[..., Any],
+    rerun: Rerun,
+    args: Sequence[Any],
+    spared: frozenset[int],
+    draws: bool,
+    copied: Sequence[int],
 ) -> list[Any]:
-    call = _SecondRun(rerun, args, sorted(spared), draws)
+    settled = list(args)
+    for place in copied:
+        settled[place] = tensors.clone_with_strides(args[place])
+    call = _SecondRun(rerun, settled, sorted(spared), draws)
     outputs = list(run(*args))
     nodes = [out.grad_fn for out in outputs if isinstance(out, Tensor) and not _is_among(out, args)]
     attached = _Attach.apply(call, [outputs[index] for index in call.spared], *filter(_needs_grad, args))
@@ -50,12 +58,14 @@ class _SecondRun:
         self.states = generators.states_for(args) if draws else []
 
     def gradients(self, incoming: dict[int, Tensor]) -> Sequence[Tensor | None]:
-        args = [arg.detach().requires_grad_() if _needs_grad(arg) else arg for arg in self._unchanged_args()]
+        given = self._unchanged_args()
+        args = [arg.detach().requires_grad_() if _needs_grad(arg) else arg for arg in given]
         with generators.rewound(self.states), torch.enable_grad():
             outputs = self.rerun(args, set(incoming))
         self.release()
         results, sources = [outputs[index] for index in incoming], list(filter(_needs_grad, args))
-        return torch.autograd.grad(results, sources, list(incoming.values()), allow_unused=True)
+        found = torch.autograd.grad(results, sources, list(incoming.values()), allow_unused=True)
+        return _Once.apply(found, *filter(_needs_grad, (*given, *incoming.values())))
 
     def release(self) -> None:
         if not dispatch.backward_retains_graph():
@@ -83,7 +93,6 @@ class _Attach(torch.autograd.Function):
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         incoming = {
             index: grad for index, grad in zip(ctx.call.spared, grads, strict=True) if grad is not None
@@ -92,6 +101,21 @@ class _Attach(torch.autograd.Function):
             ctx.call.release()
             return (None,) * len(ctx.needs_input_grad)
         return None, None, *ctx.call.gradients(incoming)
+
+
+class _Once(torch.autograd.Function):
+    """Ties gradients to all that they depend on. Otherwise a double backward would take them as constants."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: tuple[Tensor | None, ...], *_: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "torch.compile does not support double backward, and neither does ac_compile.compile. Call the "
+            "model's own forward for the part that is differentiated twice."
+        )
 
 
 def _needs_grad(value: Any) -> bool:

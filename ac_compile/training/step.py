@@ -1,131 +1,109 @@
-"""One forward of a compiled model: gives each graph call its plan, as the calls come."""
+"""One step as it runs: gives each graph call its plan, as the calls come."""
 
 from __future__ import annotations
 
-import warnings
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import fx
-
-from ..budget import fits
-from ..graph import Code, Setup
-from ..plan import format_bytes
-from ..recording import record
-from ._torch import dynamo
-from ._torch.kept import Kept
-from .assigning import GraphCall
-from .footprint import Surveyor
+from ..graph import Code
+from .assigning import GraphCall, admitted
+from .footprint import Footprint, Stretch
 from .graphs import StepGraph
-from .routes import Assignment
-from .sharing import Surroundings
+from .pending import Pending
+from .routes import Assignment, Route, tightest
+from .survey import Survey
 
-MODEL_FRAME, BLOCK_FRAME = "ac_compile_model", "ac_compile_block"
 current: ContextVar[Step | None] = ContextVar("ac_compile_step", default=None)
 
 
-class Step:
-    """Follows `forecast` for as long as the calls match it, and runs the lowest plans otherwise."""
+class Shares(NamedTuple):
+    """A `Stretch`'s bytes, over all that it holds. Only a call that is repeated shows them."""
 
-    def __init__(
-        self,
-        forecast: Assignment | None,
-        surveyor: Surveyor | None,
-        vet: Callable[[GraphCall, Code, Surroundings], None] | None,
-    ) -> None:
-        """`vet` may refuse a graph that is the whole model, before it runs."""
-        self.forecast, self.surveyor, self._vet = forecast, surveyor, vet
-        self._expected = forecast.calls if forecast else []
+    saved: float
+    copied: float
+
+
+class Step:
+    """Follows the routes that its calls have matched so far, and runs the lowest plans once none does."""
+
+    def __init__(self, routes: Sequence[Route] = (), survey: Survey | None = None) -> None:
+        self.routes, self.survey = list(routes), survey
+        self.is_foreseen = bool(routes)
         self.calls: list[GraphCall] = []
         self.codes: list[Code] = []
-        self._is_on_route = forecast is not None
+        self.stretches: list[Stretch] = []
+        self.repeated: list[int] = []
+        """The numbers of the stretches that were repeated."""
+        self.forwards: list[Pending] = []
+        self.thread = threading.get_ident()
+        self.vet: Callable[[GraphCall, Code, Footprint], None] | None = None
+        """May refuse a graph that is the whole step, before it runs."""
+        self.on_rerun: Callable[[int, Code], None] = lambda *_: None
         self.outcome: Assignment | None = None
 
-    @property
-    def kept_to_route(self) -> bool:
-        return self._is_on_route and len(self.calls) == len(self._expected)
-
     def run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
-        with self.surveyor.watcher.paused() if self.surveyor else nullcontext():
-            call = GraphCall(graph, graph.caps_of(args))
-            code = _admitted(graph, self._code(call), args)
-            if self.surveyor:
-                self.surveyor.keep(graph.state_bytes)
-            if graph.is_whole and self._vet and self.surveyor and not self._is_on_route:
-                self._vet(call, code, self.surveyor.alone().surroundings())
-            results = graph.run(code, args, partial(self._warn_of_rerun, len(self.calls)))
-            self.calls.append(call)
-            self.codes.append(code)
-            if self.surveyor:
-                self.surveyor.call(args, results)
+        return self.survey.watcher.ignoring(self._run, graph, args) if self.survey else self._run(graph, args)
+
+    def run_stretch(
+        self,
+        plainly: Callable[[], Any],
+        repeating: Callable[[Callable[..., None]], Any],
+        shares: Shares | None,
+    ) -> tuple[Any, Shares]:
+        """Untraced code is repeated unless every route has room for what it saves."""
+        survey, number = self.survey, len(self.stretches)
+        assert survey is not None
+        start, before, held, copied = len(survey.events), survey.live, len(survey.held), survey.copied
+        if (
+            repeats := shares is None
+            or not self.routes
+            or any(route.repeats(number) for route in self.routes)
+        ):
+            survey.is_repeatable = True
+            try:
+                result = repeating(survey.pin)
+            finally:
+                survey.is_repeatable = False
+        else:
+            result = plainly()
+        grown = max(survey.live - before, 1)
+        if repeats or shares is None:
+            saved = sum(
+                block.nbytes for block in survey.held[held:] if block.born >= start and block.pinned_at
+            )
+            shares = Shares(saved / grown, (survey.copied - copied) / grown)
+        if len(survey.events) > start:
+            self.stretches.append(Stretch(start, len(survey.events), *(round(x * grown) for x in shares)))
+            self.repeated += [number] * repeats
+        return result, shares
+
+    def _run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
+        call, survey = GraphCall(graph, graph.caps_of(args)), self.survey
+        self._narrow(call)
+        code = admitted(graph, graph.repeatable(call.caps, partial(self._code, call)), args)
+        state = sum(map(survey.bytes_of, graph.kept_for_sparing(args))) if survey else 0
+        if graph.is_whole and self.vet and not self.is_foreseen and not self.calls:
+            self.vet(call, code, Footprint.alone(state))
+        results = graph.run(code, args, partial(self.on_rerun, len(self.calls)))
+        self.calls.append(call)
+        self.codes.append(code)
+        if survey:
+            trained = [args[place] for place in graph.trained]
+            graph.trained_bytes = graph.trained_bytes or list(map(survey.bytes_of, trained))
+            sizes = zip(map(id, trained), graph.trained_bytes, strict=True)
+            survey.graph([args[place] for place in graph.activations], sizes, results, state)
+            survey.notice(trained)
         return results
 
+    def _narrow(self, call: GraphCall) -> None:
+        at = len(self.calls)
+        live = self.survey.live - sum(self.stretches[n].saved for n in self.repeated) if self.survey else 0
+        self.routes = tightest([route for route in self.routes if route.expects(at, call, live)], at)
+
     def _code(self, call: GraphCall) -> Code:
-        index = len(self.calls)
-        self._is_on_route = (
-            self._is_on_route and index < len(self._expected) and _is_within(call, self._expected[index])
-        )
-        return self.forecast.codes[index] if self.forecast and self._is_on_route else call.lowest()
-
-    def _warn_of_rerun(self, index: int, rerun: Code) -> None:
-        if self.outcome is None or self.outcome.limit is None:
-            return
-        held = sum(code.cost.held for code in self.codes[: index + 1])
-        if not fits(peak := held + self.outcome.around.during[index] + rerun.cost.peak, self.outcome.limit):
-            warnings.warn(
-                "An output other than the loss got its first gradient, so its graph runs a second time. This "
-                f"step may take {format_bytes(peak)}, over the budget of {format_bytes(self.outcome.limit)}. "
-                "Later steps plan for that gradient.",
-                stacklevel=2,
-            )
-
-
-def compile_for_steps(
-    module: fx.GraphModule, inputs: Sequence[Any], setup: Setup, has_budget: bool
-) -> Callable[..., Any]:
-    kept = Kept(module, inputs)
-    role = {MODEL_FRAME: "model", BLOCK_FRAME: "block"}.get(kept.code.co_name.rpartition("_")[0], "")
-    graph = StepGraph(kept, setup, has_budget, role)
-    if graph.first.has_backward:
-        return partial(_run_training, graph)
-    return partial(_run_inference, module, graph.first.run)
-
-
-def _run_training(graph: StepGraph, *args: Any) -> Sequence[Any]:
-    if dynamo.is_tracing():
-        return graph.run(graph.first, args, lambda _: None)
-    if (step := current.get()) is not None:
-        return step.run(graph, args)
-    code = _admitted(graph, graph.lowest(graph.caps_of(args)), args)
-    record(code.plan)
-    return graph.run(code, args, lambda _: None)
-
-
-def _run_inference(module: fx.GraphModule, run: Callable[..., Any], *args: Any) -> Any:
-    step = current.get()
-    if step and step.surveyor and not dynamo.is_tracing():
-        return step.surveyor.inference(module.forward, run, args)
-    return run(*args)
-
-
-def _admitted(graph: StepGraph, code: Code, args: Sequence[Any]) -> Code:
-    """Only the first code is sure to serve all the sizes that Dynamo sends."""
-    if graph.kept.satisfies(args, code.conditions):
-        return code
-    if _is_within(GraphCall(graph, graph.caps_of(args)), GraphCall(graph, graph.first_caps)):
-        return graph.first
-    warnings.warn(
-        "A plan's code does not serve this call's sizes, so the first plan runs, and its peak at these sizes "
-        "is not known. Pass dynamic=False to compile for each size.",
-        stacklevel=2,
-    )
-    return replace(graph.first, cost=code.cost)
-
-
-def _is_within(call: GraphCall, expected: GraphCall) -> bool:
-    pairs = zip(call.caps, expected.caps, strict=False)
-    return call.graph is expected.graph and all(size <= cap for (_, size), (_, cap) in pairs)
+        """Until the routes part, whichever plan leaves most room."""
+        codes = (route.codes[len(self.calls)] for route in self.routes)
+        return min(codes, key=lambda code: (code.cost.held, code.cost.peak), default=None) or call.lowest()

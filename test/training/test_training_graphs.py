@@ -29,7 +29,6 @@ def test_a_block_is_traced_once_and_late_calls_keep_their_activations(device):
     with ac_compile.record_plans() as plans:
         model(*batch)
     assert plans[0].slowdown > plans[-1].slowdown
-    assert not any("forward" in vars(block) for block in model.blocks)
 
 
 def test_eager_code_between_graphs_counts_and_the_floor_succeeds(device):
@@ -115,6 +114,20 @@ def test_the_model_stays_itself():
         assert torch.equal(twin(x), expected)
 
 
+def test_blocks_stay_themselves_and_keep_their_checkpoint_switch():
+    model, x = Stack(depth=2, between=nn.Identity()), rows(count=8)
+    ac_compile.checkpoint_module(model.blocks[0])
+    expected = model(x)
+    ac_compile.compile(model, "1GiB", blocks=Block, **EXACT)(x)
+    model.blocks[0].forward.enabled = False
+    stored = pickle.dumps(model)
+    assert b"ac_compile.training" not in stored
+    for twin in (copy.deepcopy(model), pickle.loads(stored)):
+        assert torch.equal(twin(x), expected) and not twin.blocks[0].forward.enabled
+        assert twin.blocks[1].forward.__self__ is twin.blocks[1]
+    assert torch.equal(torch.compile(model.forward, backend="eager", fullgraph=True)(x), expected)
+
+
 def test_a_bare_backend_says_once_that_its_budget_is_per_graph():
     def run(function):
         compiled = torch.compile(function, backend=ac_compile.backend("1GiB", **EXACT))
@@ -138,7 +151,7 @@ def test_a_bare_backend_says_once_that_its_budget_is_per_graph():
 @pytest.mark.parametrize(
     ("keywords", "error", "text"),
     [
-        ({"model": torch.sin}, TypeError, "needs an nn.Module"),
+        ({"model": "gpt2"}, TypeError, "needs a function or an nn.Module, not a str"),
         ({"blocks": nn.Conv2d}, ValueError, "Conv2d, which is not in the model.*Block"),
         ({"blocks": [Block()]}, ValueError, "an instance of Block"),
         ({"blocks": "Block"}, TypeError, "'Block', which is neither"),

@@ -1,13 +1,15 @@
-"""Outputs that nobody differentiates."""
+"""Outputs that nobody differentiates, and forwards that run twice."""
 
 import copy
 import gc
+import threading
 import weakref
 
 import pytest
 import torch
 from torch import nn
-from training_kit import EXACT, ROWS, Classifier, rows, train
+from torch.utils.checkpoint import checkpoint
+from training_kit import EXACT, ROWS, Block, Classifier, rows, train
 
 import ac_compile
 
@@ -101,3 +103,61 @@ def test_a_tiny_batch_does_not_limit_the_tiles_of_a_large_one():
     peaks, found = train(model, batches, loss)
     assert max(peaks) <= 4 * LOGITS
     torch.testing.assert_close(found, expected)
+
+
+def test_a_double_backward_through_spared_logits_is_refused():
+    model, (x, labels) = ac_compile.compile(Classifier(), **EXACT), labelled()
+    result = model(x.requires_grad_(), labels)
+    (slope,) = torch.autograd.grad(result["logits"].sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(result["loss"] + slope.square().sum(), model.head.weight)
+
+
+@pytest.mark.parametrize("kind", [nn.Buffer, lambda value: nn.Parameter(value, requires_grad=False)])
+@pytest.mark.parametrize("change", [lambda centre: centre.add_(1), lambda centre: centre.data.add_(1)])
+def test_a_statistic_may_change_before_the_logits_first_gradient(kind, change):
+    class Centred(Classifier):
+        def forward(self, x, labels):
+            return super().forward(x - self.centre, labels)
+
+    def gradient(model):
+        result = model(*batch)
+        change(model.centre)
+        return torch.autograd.grad(result["loss"] + result["logits"].square().mean(), model.head.weight)
+
+    model, batch = Centred(dropout=0.0), labelled()
+    model.centre = kind(torch.zeros(16))
+    torch.testing.assert_close(gradient(ac_compile.compile(copy.deepcopy(model), **EXACT)), gradient(model))
+
+
+@pytest.mark.slow
+def test_a_second_run_on_another_thread_is_compiled_with_the_forwards_settings():
+    def gradient(model):
+        torch.manual_seed(1)
+        result = model(*batch)
+        (thread := threading.Thread(target=(result["loss"] + result["logits"].mean()).backward)).start()
+        thread.join()
+        return model.head.weight.grad
+
+    model, batch = Classifier(dropout=0.5), labelled()
+    with torch._inductor.config.patch(fallback_random=True):
+        torch.testing.assert_close(gradient(ac_compile.compile(copy.deepcopy(model))), gradient(model))
+
+
+@pytest.mark.parametrize(
+    ("use_reentrant", "compiler"),
+    [(False, "aot_eager"), pytest.param(True, "inductor", marks=pytest.mark.slow)],
+)
+def test_a_checkpoint_around_a_compiled_model_repeats_what_its_forward_did(use_reentrant, compiler):
+    def gradients(model, calls):
+        torch.manual_seed(1)
+        x.grad = None
+        sum(
+            checkpoint(model, x, use_reentrant=use_reentrant).square().mean() for _ in range(calls)
+        ).backward()
+        return x.grad
+
+    model, x = nn.Sequential(Block(0.3), Block(0.3)), rows().requires_grad_()
+    compiled = ac_compile.compile(copy.deepcopy(model), "1GiB", compiler=compiler, tiling=False)
+    for calls in (1, 1, 2, 2):
+        torch.testing.assert_close(gradients(compiled, calls), gradients(model, calls))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey
+from torch._prims_common import clone_preserve_strides
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -123,3 +124,8 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor]
     inner = unwrap(tensor)[0] if is_traceable_wrapper_subclass(tensor) else []
     return [part for wrapped in inner for part in plain_parts(wrapped)]
+
+
+def clone_with_strides(tensor: Tensor) -> Tensor:
+    """Compiled code relies on the strides that it was traced with."""
+    return clone_preserve_strides(tensor) if is_plain(tensor) else tensor.clone()

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from types import CodeType, SimpleNamespace
+from typing import Any, NoReturn, TypeVar
 from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch._dynamo import config
-from torch._dynamo.exc import FailOnRecompileLimitHit
-from torch._guards import TracingContext
+from torch._C._dynamo import eval_frame
+from torch._dynamo import config, convert_frame
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import FailOnRecompileLimitHit, SkipFrame
+from torch._guards import CompileContext, TracingContext
 
+from ...eager import dispatch
+
+F = TypeVar("F", bound=Callable[..., Any])
 OutOfRecompiles = FailOnRecompileLimitHit
 
 
@@ -21,50 +27,87 @@ def redirect_calls(module: nn.Module, call: Callable[..., Any]) -> None:
     module._compiled_call_impl = torch.compiler.disable(call)
 
 
+def redirection(module: nn.Module) -> Any:
+    return module._compiled_call_impl
+
+
+def set_redirection(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Dynamo ignores it where it traces the module as part of a caller."""
+    module._compiled_call_impl = call
+
+
 def call_with_hooks(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
-def strict_limits(frames_per_code: int) -> AbstractContextManager[Any]:
-    """Out of recompiles, Dynamo would run a frame eagerly and only log it. This makes it raise."""
-    return config.patch(
-        recompile_limit=config.recompile_limit * frames_per_code,
-        fail_on_recompile_limit_hit=True,
-        suppress_errors=False,
+def settings(
+    frames_per_code: int, is_strict: bool, ignored: set[Callable[..., Any]], has_regions: bool
+) -> AbstractContextManager[Any]:
+    """Out of recompiles, Dynamo runs a frame eagerly. If `is_strict`, it raises. It leaves out `ignored`."""
+    changes = {
+        # Our own guards, on short sizes and on masks, may give each recompile a twin.
+        "recompile_limit": (2 * config.recompile_limit - 1) * frames_per_code,
+        "fail_on_recompile_limit_hit": is_strict,
+        "suppress_errors": False,
+    }
+    if not is_strict:  # A trainer's module counts its steps, and Dynamo would compile for each number.
+        changes["allow_unspec_int_on_nn_module"] = True
+    if has_regions:
+        changes["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True
+    if ignored:
+        changes["ignore_logging_functions"] = ignored | config.ignore_logging_functions
+    stack = ExitStack()
+    stack.enter_context(config.patch(changes))
+    # An older Dynamo would write the functions to JSON, and log the failure for each frame.
+    if ignored and torch.__version__ < "2.13":
+        stack.enter_context(patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None))
+    return stack
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_hooks.values())
+
+
+def is_disabled(function: object) -> bool:
+    """Whether it is under `torch.compiler.disable`, with all that it calls."""
+    is_recursive = getattr(function, "_torchdynamo_disable_recursive", True)
+    return getattr(function, "_torchdynamo_disable", False) is True and is_recursive
+
+
+def is_compiled(function: object) -> bool:
+    """Whether it is what `torch.compile` returned."""
+    is_wrapper = hasattr(function, "_torchdynamo_orig_callable") and not hasattr(
+        function, "_torchdynamo_disable"
     )
+    return is_wrapper or hasattr(function, "_orig_mod")
 
 
-@contextmanager
-def ignoring_log_calls(function: Callable[..., Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(
-            config.patch(ignore_logging_functions={*config.ignore_logging_functions, function})
-        )
-        # An older Dynamo would write the function to JSON, and log the failure for each frame.
-        if torch.__version__ < "2.13":
-            stack.enter_context(
-                patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None)
-            )
-        yield
+def never_a_frame(function: F) -> F:
+    """Dynamo may inline it. Where it does not, it compiles what this calls, and not this."""
+    skip_code(function.__code__)
+    return function
 
 
-def side_effects_in_regions() -> AbstractContextManager[Any]:
-    return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+@never_a_frame
+def is_off() -> bool:
+    return eval_frame.get_eval_frame_callback() is None
 
 
-@contextmanager
-def without_forward_hooks(model: nn.Module, is_unwanted: Callable[[object], bool]) -> Iterator[None]:
-    tables = [module._forward_hooks for module in model.modules()]
-    changed = [(table, dict(table)) for table in tables if any(map(is_unwanted, table.values()))]
-    for table, before in changed:
-        table.clear()
-        table.update({key: hook for key, hook in before.items() if not is_unwanted(hook)})
-    try:
-        yield
-    finally:
-        for table, before in changed:
-            table.clear()
-            table.update(before)
+def is_last_recompile() -> bool:
+    compilation = CompileContext.current_compile_id()
+    return bool(compilation and (compilation.frame_compile_id or 0) + 1 >= config.recompile_limit)
+
+
+def leave_uncompiled(is_wanted: Callable[[CodeType], bool]) -> None:
+    """Of the functions traced in this frame. Like a frame that Dynamo skips, it lasts until a reset."""
+    for code in filter(is_wanted, TracingContext.get().traced_code):
+        convert_frame.input_codes.add(code)
+        dispatch.runs_uncompiled(SimpleNamespace(__code__=code))  # type: ignore[type-var]
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """From a backend: the frame runs eagerly from now on, and those that it calls are compiled."""
+    raise SkipFrame(reason)
 
 
 def is_tracing() -> bool:

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock, preserve_global_state
 from torch._dynamo.utils import to_fake_tensor
+from torch._functorch import config as aot_config
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
+from torch._inductor import config as inductor_config
 from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -58,6 +60,8 @@ class Kept:
             for kind in sorted(filter(torch.amp.is_autocast_available, kinds))
         ]
         self._grad_enabled = torch.is_grad_enabled()
+        # Each thread has its own, and on a GPU a backward that needs a new plan is on another.
+        self._settings = [(config, _plain_settings(config)) for config in (aot_config, inductor_config)]
         self.real_inputs: Sequence[Any] | None = inputs
         """Only for as long as Dynamo waits for the backend, and takes guards."""
 
@@ -135,9 +139,16 @@ class Kept:
         stack = ExitStack()
         stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
         stack.enter_context(sdpa_kernel(self._attention, set_priority=True))
+        for config, then in self._settings:
+            stack.enter_context(config.patch(dict(then.items() - _plain_settings(config).items())))
         for kind, dtype, enabled in self._autocast:
             stack.enter_context(torch.autocast(kind, dtype if enabled else None, enabled))
         return stack
+
+
+def _plain_settings(config: Any) -> dict[str, Any]:
+    settings = config.get_config_copy().items()
+    return {name: value for name, value in settings if isinstance(value, bool | int | float | str | None)}
 
 
 def _as_fake(value: Any, mode: Any) -> Any:

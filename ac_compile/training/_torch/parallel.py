@@ -41,6 +41,10 @@ def sharded_units(model: nn.Module) -> list[ShardedUnit]:
     return [_unit(group, path) for group, path in _groups(model).items()]
 
 
+def is_sharded(model: nn.Module) -> bool:
+    return bool(_groups(model))
+
+
 def syncs_gradients(model: nn.Module) -> bool:
     return all(group.reduce_grads for group in _groups(model))
 
@@ -74,6 +78,8 @@ def _unit(group: Any, path: str) -> ShardedUnit:
 
 def inside_gather() -> bool:
     """Whether FSDP2 itself called the operator that is being dispatched."""
+    if f"{_FSDP}._fsdp_param" not in sys.modules:
+        return False
     frame: Any = sys._getframe()
     for _ in range(_FRAMES_TO_CALLER):
         if (frame := frame.f_back) is None:

@@ -1,0 +1,34 @@
+"""A guard of our own on a frame, which reads the values of a graph's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import TracingContext
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def can_guard(placeholder: fx.Node) -> bool:
+    """Not in the parts that DDP cuts a graph into, whose inputs are no variables of the frame."""
+    return getattr(placeholder.meta.get("grapharg"), "source", None) is not None
+
+
+def add_guard(placeholders: Sequence[fx.Node], holds: Callable[[list[Any]], bool], reason: str) -> None:
+    """Dynamo will compile the frame again for a call in which `holds` is false of these inputs."""
+    names = (node.meta["grapharg"].source.name for node in placeholders)
+    read = compile(f"[{', '.join(names)}]", "<ac_compile guard>", "eval")
+
+    def install(builder: Any, _: Any) -> None:
+        known = {**_get_closure_vars(), "G": builder.scope["G"]}
+
+        def check(variables: Any) -> bool:
+            with _disable_current_modes():
+                return holds(eval(read, known, {"L": variables}))
+
+        builder.guard_manager.root.add_epilogue_lambda_guard(check, [reason], None)
+
+    TracingContext.get().guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))

@@ -1,0 +1,84 @@
+"""What becomes of each graph that Dynamo captures under `compile`."""
+
+from __future__ import annotations
+
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from ..eager import dispatch
+from ..graph import Setup
+from ..recording import record
+from . import huggingface, masks
+from ._torch import dynamo
+from ._torch.kept import Kept
+from .assigning import admitted
+from .graphs import StepGraph
+from .inference import InferenceGraph
+from .stand_ins import scope
+from .step import current
+
+MODEL_FRAME, BLOCK_FRAME = "ac_compile_model", "ac_compile_block"
+MOST_IN_A_ROW = 3
+"""Calls in which a frame is compiled to the same graph. Its guards are then on something like a log."""
+_last_compiled: weakref.WeakKeyDictionary[types.CodeType, tuple[int, int, int]] = weakref.WeakKeyDictionary()
+"""The graph's hash, the number of the call, and how many calls in a row gave that graph."""
+
+
+def compile_for_steps(
+    module: fx.GraphModule, inputs: Sequence[Any], setup: Setup, has_budget: bool
+) -> Callable[..., Any]:
+    if dispatch.inside_custom_function():
+        return module.forward  # It is hand-written to be lean, and is measured with its backward.
+    huggingface.leave_masks_to_eager_code(module)
+    masks.drop_needless_masks(module, inputs)
+    if (calling := scope.get()) and has_budget:
+        huggingface.permit_custom_repeats(module, calling.checkpointed())
+    kept = Kept(module, inputs)
+    if calling and not calling.is_strict:
+        _skip_if_restless(kept, calling.number)
+    role = {MODEL_FRAME: "model", BLOCK_FRAME: "block"}.get(kept.code.co_name.rpartition("_")[0], "")
+    graph = StepGraph(kept, setup, has_budget, role)
+    if graph.first.has_backward:
+        return partial(_run_training, graph)
+    return partial(_run_inference, InferenceGraph(kept, graph.first.run, setup.target.fused))
+
+
+def _skip_if_restless(kept: Kept, call: int) -> None:
+    """Out of recompiles, Dynamo would stop compiling the models that the frame calls too."""
+    graph = hash(kept.module.code)
+    before, then, count = _last_compiled.get(kept.code, (0, 0, 0))
+    count = count + call - then if before == graph and call - then in (0, 1) else 1
+    _last_compiled[kept.code] = graph, call, count
+    if count >= MOST_IN_A_ROW or dynamo.is_last_recompile():
+        if any(getattr(value, "requires_grad", False) and value.dim() for value in kept.inputs):
+            warnings.warn(
+                f"Dynamo keeps compiling {kept.code.co_name} ({kept.code.co_filename}:"
+                f"{kept.code.co_firstlineno}) again, so it will run eagerly, and the modules that it calls "
+                "are compiled apart. TORCH_LOGS=recompiles shows why. Often a list grows in each step.",
+                stacklevel=2,
+            )
+        dynamo.skip_frame("it is compiled again in every step")
+
+
+def _run_training(graph: StepGraph, *args: Any) -> Sequence[Any]:
+    if dynamo.is_tracing():
+        return graph.run(graph.first, args, lambda _: None)
+    if (step := current.get()) is not None:
+        return step.run(graph, args)
+    caps = graph.caps_of(args)
+    code = admitted(graph, graph.repeatable(caps, partial(graph.lowest, caps)), args)
+    record(code.plan)
+    return graph.run(code, args, lambda _: None)
+
+
+def _run_inference(graph: InferenceGraph, *args: Any) -> Any:
+    step = current.get()
+    if step and step.survey and not dynamo.is_tracing():
+        return step.survey.watcher.ignoring(graph.run, step.survey, args)
+    return graph.compiled(*args)

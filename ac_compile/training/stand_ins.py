@@ -1,0 +1,86 @@
+"""Callables that take the place of a module's own, and differ from them only inside a compiled call.
+
+They are put in once and stay, so no thread ever sees a model change under it. A copy or a pickle of the model
+has the originals.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._torch import dynamo
+
+ORIGINAL = "ac_compile_original"
+"""The attribute by which a wrapper that `compile` made is known."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a compiled call asks of the stand-ins."""
+
+    has_budget: bool = False
+    entries: dict[type, Callable[..., Any]] = field(default_factory=dict)
+    """For each class of block, the function that equal blocks share their graphs through."""
+    checkpointed: Callable[[], set[type]] = set
+    """The classes of the layers that Transformers would checkpoint."""
+    is_strict: bool = True
+    """Whether running out of recompiles is an error."""
+    number: int = 0
+
+
+scope: ContextVar[Scope | None] = ContextVar("ac_compile_scope", default=None)
+
+
+@torch.compiler.assume_constant_result  # Graphs are kept apart by backend, so this needs no guard.
+def scope_has(what: str) -> bool:
+    return bool(getattr(scope.get(), what, False))
+
+
+class StandIn:
+    original: Callable[..., Any]
+
+    def __init__(self, original: Callable[..., Any], **state: Any) -> None:
+        vars(self).update(state, original=original, __wrapped__=original)
+
+    @classmethod
+    def install(cls, module: nn.Module, name: str, **state: Any) -> None:
+        if not isinstance(present := getattr(module, name), cls):
+            vars(module)[name] = cls(present, **state)
+
+    def __getattr__(self, name: str) -> Any:
+        """As with `forward.enabled` under `checkpoint_module`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.original, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.original,), 0)
+
+
+class Apart(StandIn):
+    """A block's `forward`. It ends the caller's graph, and starts one that equal blocks share."""
+
+    kind: type
+
+    @dynamo.never_a_frame
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if scope_has("entries"):
+            return _enter_block(self, args, kwargs)
+        return self.original(*args, **kwargs)
+
+
+@partial(torch.compiler.disable, recursive=False)
+def _enter_block(block: Apart, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    entry = scope.get().entries.get(block.kind)  # type: ignore[union-attr]
+    return entry(block.original, args, kwargs) if entry else block.original(*args, **kwargs)

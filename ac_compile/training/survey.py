@@ -1,0 +1,249 @@
+"""Records the memory around a step's graphs as its forward runs. Every step has one, so it only takes notes.
+
+The forward is a list of events: a graph call, an eager operator, or a whole custom Function. Eager storages
+are followed from birth to release. `footprint` works out the backward from the notes, if they are new.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from ..cost.calls import Call
+from ..cost.devices import profile_of
+from ..eager import dispatch, tensors
+from ..eager.invocation import find
+from ._torch import parallel, watching
+
+WORTH_PROBING = 2**15
+"""Bytes. A smaller operator's temporaries are guessed, as learning them would take longer than it runs."""
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """A storage that the step made."""
+
+    born: int
+    nbytes: int
+    is_eager: bool
+    """Otherwise it is a graph's output, which that graph's plan counts."""
+    reference: Any
+    pinned_at: int | None = None
+    """From this event on it counts as held for the backward, as another plan might save it."""
+    is_kept: bool = False
+    """It outlives the backward."""
+
+
+@dataclass(slots=True, eq=False)
+class Flow:
+    """A tensor's gradient. It exists from the backward of the tensor's last reader to that of its maker."""
+
+    born: int
+    reference: Any
+    nbytes: int = 0
+    is_returned: bool = False
+
+
+@dataclass(slots=True)
+class Event:
+    kind: str
+    """One of "graph", "operator" or "function"."""
+    before: int
+    """The eager bytes alive as it starts."""
+    flows: list[Flow] = field(default_factory=list)
+    parameters: list[tuple[int, int]] = field(default_factory=list)
+    """The id and the bytes of each trained one that it reads."""
+    moments: list[tuple[int, int, Call | None]] = field(default_factory=list)
+    """For each kernel, the eager bytes alive as it ends, those that it made, and its call if it is large."""
+    results: int = 0
+    """Bytes."""
+    repeated: int = 0
+    """What an eager checkpoint around it holds by then, when it runs again."""
+    node: Callable[[], Any] = lambda: None
+    """A custom Function's."""
+    is_watched: bool = False
+    backward: int | None = None
+    """What that Function's backward allocates, once it has been seen."""
+
+
+class Survey:
+    def __init__(self, device: torch.device, notice: Callable[[list[Tensor]], None] = lambda _: None) -> None:
+        """`notice` is shown the trained parameters as they are used."""
+        self.device, self.notice, self._allocated = device, notice, profile_of(device).allocated
+        self.watcher = watching.Watcher(self._operator)
+        # The first event is the start of the step, and so the end of its backward.
+        self.events = [Event("operator", 0)]
+        self.blocks: dict[int, Block] = {}
+        self.held: list[Block] = []
+        """Those that have left `blocks`, but still count."""
+        self.live = 0
+        self.digest = 0
+        """Equal for forwards that allocated and freed alike."""
+        self.returned: list[Flow] = []
+        self.is_repeatable = False
+        """Inside a stretch that will be made again."""
+        self.copied = 0
+        """Bytes that such stretches have overwritten after saving them, which their repeats must copy."""
+        self._flows: dict[int, Flow] = {}
+
+    def graph(
+        self,
+        activations: list[Tensor],
+        parameters: Iterable[tuple[int, int]],
+        outputs: Sequence[Any],
+        state: int,
+    ) -> None:
+        """`state` is memory that no operator made, and that is held for the backward."""
+        self.events.append(event := Event("graph", self.live, parameters=list(parameters)))
+        for tensor in activations:
+            self.pin(tensor, len(self.events) - 1)
+        self._hold(state)
+        self._note(event, activations, find(Tensor, outputs), is_eager=False)
+        event.moments.append((self.live, 0, None))
+
+    def opaque(self, inputs: list[Tensor], outputs: Sequence[Any], peak: int) -> None:
+        """Code with no backward, which takes this much beyond what was there before it."""
+        self.events.append(event := Event("operator", self.live))
+        self._note(event, [], find(Tensor, outputs), given=inputs)
+        event.moments.append((max(event.before + peak, self.live), 0, None))
+
+    def pin(self, tensor: Tensor, at: int | None = None) -> None:
+        """With no `at`, as if autograd had saved it."""
+        for storage in self._storages([tensor]):
+            if (block := self.blocks.get(id(storage))) and block.pinned_at is None:
+                block.pinned_at = block.born if at is None else at
+
+    def leave(self, returned: Any, kept: Any) -> None:
+        """Ends a forward. `kept` is whatever outlives it besides its result."""
+        for storage in self._storages(reachable((returned, kept))):
+            if block := self.blocks.get(id(storage)):
+                block.is_kept = True
+        results = [tensor for tensor in reachable(returned) if tensor.requires_grad]
+        for tensor in results:
+            flow = self._flow(tensor)
+            if all(each.dim() for each in results):  # The caller computes the loss.
+                self.returned.append(flow)
+
+    def settled(self) -> Iterator[tuple[Block, int]]:
+        """What is held when the forward ends, each with the earliest event whose backward may need it."""
+        yield from ((block, block.born) for block in list(self.blocks.values()))
+        yield from ((block, block.pinned_at or block.born) for block in self.held)
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        parts = (part for part in tensors.plain_parts(tensor) if part.device == self.device)
+        return sum(self._allocated(part.numel() * part.element_size()) for part in parts)
+
+    def _hold(self, nbytes: int) -> None:
+        if nbytes:
+            self.live += nbytes
+            self.held.append(Block(len(self.events) - 1, nbytes, True, None))
+
+    def _operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        results = find(Tensor, [result])
+        # Autograd detaches what it saves.
+        if not results or op is torch.ops.aten.detach.default or parallel.inside_gather():
+            return
+        inputs, last = find(Tensor, [*args, *kwargs.values()]), self.events[-1]
+        kind = "function" if dispatch.inside_custom_function() else "operator"
+        if (event := last).kind != "function" or kind != "function":
+            self.events.append(event := Event(kind, self.live))
+        is_recorded = kind == "function" or torch.is_grad_enabled()
+        sources = [tensor for tensor in inputs if tensor.requires_grad] if is_recorded else []
+        made = self._note(event, sources, results, given=inputs)
+        event.results = sum(map(self.bytes_of, results)) if sources else 0
+        # An eager checkpoint runs its region again in the backward, and then keeps all of it.
+        if kind == "function" and watching.inside_reentrant_checkpoint():
+            event.repeated += made
+        elif not self.is_repeatable and watching.has_saved_tensor_hooks():
+            event.repeated = last.repeated + made
+        if self.is_repeatable:
+            self._note_repeatable(op, args, results)
+        is_large = not getattr(op, "is_view", True) and max(made, event.results) >= WORTH_PROBING
+        is_plain = is_large and all(map(tensors.is_plain, (*inputs, *results)))
+        call = Call.made(op, args, kwargs, results, torch.is_grad_enabled()) if is_plain else None
+        event.moments.append((self.live, made, call))
+
+    def _note_repeatable(self, op: Any, args: Sequence[Any], results: list[Tensor]) -> None:
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            self._hold(self.bytes_of(torch.get_rng_state()))
+        if args and results[0] is args[0] and watching.saves_to_tape():
+            written = (self.blocks.get(id(storage)) for storage in self._storages(results))
+            self.copied += sum(block.nbytes for block in written if block and block.pinned_at is not None)
+
+    def _note(
+        self,
+        event: Event,
+        sources: list[Tensor],
+        results: list[Tensor],
+        given: list[Tensor] | None = None,
+        is_eager: bool = True,
+    ) -> int:
+        """Links the gradients of an event, and returns the bytes of the storages that it made."""
+        made, now = 0, len(self.events) - 1
+        for tensor in sources:
+            if not tensor.requires_grad:
+                continue
+            if isinstance(tensor, nn.Parameter):
+                event.parameters.append((id(tensor), self.bytes_of(tensor)))
+                self.notice([tensor])
+            else:
+                event.flows.append(self._flow(tensor))
+        old = self._storages(sources if given is None else given)
+        for storage in self._storages(results):
+            if (key := id(storage)) not in self.blocks and all(storage is not each for each in old):
+                reference = weakref.ref(storage, partial(_release, weakref.ref(self), key))
+                self.blocks[key] = Block(now, self._allocated(storage.nbytes()), is_eager, reference)
+                made += self.blocks[key].nbytes
+        for tensor in results:
+            if not (tensor.is_leaf and tensor.requires_grad):
+                self._flows[id(tensor)] = Flow(now, weakref.ref(tensor))
+        self.live += made * is_eager
+        self.digest = hash((self.digest, self.live, made, len(event.flows), len(event.parameters)))
+        return made
+
+    def _flow(self, tensor: Tensor) -> Flow:
+        flow = self._flows.get(id(tensor))
+        if flow is None or flow.reference() is not tensor:
+            flow = self._flows[id(tensor)] = Flow(-1, weakref.ref(tensor))
+        if not flow.nbytes:
+            flow.nbytes, maker = self.bytes_of(tensor), self.events[max(flow.born, 0)]
+            if maker.kind == "function" and isinstance(tensor.grad_fn, BackwardCFunction):
+                maker.node = weakref.ref(tensor.grad_fn)
+        return flow
+
+    def _storages(self, values: Iterable[Tensor]) -> list[torch.UntypedStorage]:
+        parts = (part for tensor in values for part in tensors.plain_parts(tensor))
+        return [part.untyped_storage() for part in parts if part.device == self.device]
+
+
+@dispatch.runs_uncompiled
+def _release(owner: Callable[[], Survey | None], key: int, _: object) -> None:
+    if (survey := owner()) and (block := survey.blocks.pop(key, None)):
+        if block.pinned_at is not None or block.is_kept:
+            survey.held.append(block)
+        elif block.is_eager:
+            survey.live -= block.nbytes
+
+
+def reachable(value: Any) -> Iterator[Tensor]:
+    """The tensors in containers and in plain objects, such as a key/value cache."""
+    waiting, seen = [value], set()
+    while waiting:
+        if id(item := waiting.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, dict):
+            waiting += item.values()
+        elif isinstance(item, (list, tuple)):
+            waiting += item
+        elif not callable(item) and not isinstance(item, type(torch)):
+            waiting += getattr(item, "__dict__", {}).values()

@@ -1,0 +1,121 @@
+"""Code that Dynamo cannot trace: its memory is measured, and the tape repeats it when the budget asks."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from training_kit import EXACT, WIDTH, Block, Stack, check_half, rows, train
+
+import ac_compile
+
+pytestmark = pytest.mark.usefixtures("briefly")
+
+
+class Recurrent(nn.Module):
+    checkpoints = False
+
+    def __init__(self, kind, depth):
+        super().__init__()
+        self.layers = nn.ModuleList(kind(WIDTH, WIDTH) for _ in range(depth))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = (checkpoint(layer, x, use_reentrant=False) if self.checkpoints else layer(x))[0]
+        return x.square().mean()
+
+
+class Hidden(Stack):
+    checkpoints = False
+
+    @torch.compiler.disable
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self.checkpoints else block(x)
+        return x.square().mean()
+
+
+def floor_of(model, batch):
+    with pytest.raises(ac_compile.BudgetError) as refusal:
+        ac_compile.compile(model, 1000, **EXACT)(*batch)
+    return refusal.value.floor
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Recurrent(nn.LSTM, 6), lambda: Recurrent(nn.GRU, 6), lambda: Hidden(dropout=0.2)]
+)
+def test_a_budget_that_checkpointing_meets_is_met(make):
+    model = make()
+    batches = [(rows().view(16, -1, WIDTH),)] * 3
+    twin = copy.deepcopy(model)
+    twin.checkpoints = True
+    usual, expected = train(twin, batches)
+    budget = int(1.05 * max(usual))  # Eager memory is worked out from above, to within a few percent.
+    peaks, found = train(ac_compile.compile(model, budget, **EXACT), batches)
+    assert max(peaks) <= budget
+    torch.testing.assert_close(found, expected)
+
+
+def test_only_as_much_is_repeated_as_the_budget_asks():
+    peaks, budget = check_half(Hidden(depth=8), [(rows(),)] * 3, share=0.6)
+    assert peaks[0] < 0.6 * budget < 0.75 * budget < peaks[1] == peaks[2]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.LSTM(WIDTH, 64, 2),
+        lambda: nn.Conv1d(64, 256, 3),
+        lambda: nn.Sequential(nn.Linear(WIDTH, 256), nn.LayerNorm(256), nn.Softmax(-1)),
+    ],
+    ids=["LSTM", "convolution", "norm"],
+)
+def test_the_floor_of_eager_code_is_close_to_its_peak(layer):
+    class Eager(nn.Sequential):
+        def forward(self, x):
+            result = run(self[0], x)
+            return (result[0] if isinstance(result, tuple) else result).sum()
+
+    run = torch.compiler.disable(lambda function, x: function(x))
+    model, batch = Eager(layer()), (rows().view(16, -1, WIDTH).requires_grad_(),)
+    floor = floor_of(model, batch)
+    peaks, _ = train(ac_compile.compile(model, floor, **EXACT), [batch] * 2)
+    assert 0.85 * floor < max(peaks) <= floor
+
+
+def test_what_the_tape_copies_is_counted():
+    class Overwriting(Block):
+        @torch.compiler.disable
+        def forward(self, x):
+            left, right = self.up(x).unsafe_chunk(2, -1)
+            return (left.sigmoid_() * right.add_(1).tanh_()).sum()
+
+    model, batch = Overwriting(), (rows(),)
+    floor = floor_of(model, batch)
+    assert max(train(ac_compile.compile(model, floor, **EXACT), [batch] * 2)[0]) <= floor
+
+
+@torch.library.custom_op("ac_test::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    CALLS.append(None)
+    return x * len(CALLS)
+
+
+CALLS = []
+
+
+def test_the_tape_leaves_a_custom_op_and_a_function_transform_alone():
+    class Unusual(Block):
+        @torch.compiler.disable
+        def forward(self, x):
+            slope = torch.func.grad(lambda y: y.sin().sum())(x) if self.transforms else x
+            return (super().forward(slope) * counted(x)).sum()
+
+    x = rows(count=8)
+    for Unusual.transforms in (False, True):
+        model, results = Unusual(), []
+        for each in (copy.deepcopy(model), ac_compile.compile(model, "min", **EXACT)):
+            CALLS.clear()
+            results.append(train(each, [(x,)] * 2)[1])
+        torch.testing.assert_close(*results)
