@@ -12,6 +12,7 @@ demo: $(READY)
 	$(BIN)/python scripts/demo.py
 
 test: $(READY)
+	$(BIN)/pip install -q -e ".[dev,recipes]"
 	$(PYTEST)
 
 test-quick: $(READY)

@@ -124,9 +124,7 @@ def compile(
     if options.get("disable"):
         return model
     model = training.unwrapped(model)
-    run = training.TrainingRun(
-        training.Models(model), chosen.budget, chosen.on_miss, joins_forwards=is_module
-    )
+    run = training.TrainingRun(training.Models(model), chosen.budget, chosen.on_miss, is_module)
     options["backend"] = _StepBackend(chosen.compiler, chosen.tiling, bool(chosen.budget))
     caller = training.Caller(model, run, partial(find_blocks, wanted) if wanted else None, loss_only, options)
     if not is_module:

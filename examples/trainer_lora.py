@@ -32,7 +32,6 @@ def main(argv: list[str] | None = None) -> list[float]:
 
     model = AutoModelForCausalLM.from_pretrained(options.model)
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
-    ac_compile.compile(model, options.budget, compiler=options.compiler)  # The one line.
 
     with tempfile.TemporaryDirectory() as folder:
         settings = TrainingArguments(
@@ -46,6 +45,10 @@ def main(argv: list[str] | None = None) -> list[float]:
         )
         collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
         trainer = Trainer(model, settings, collator, dataset)
+        # The one line.
+        trainer.compute_loss = ac_compile.compile(
+            trainer.compute_loss, options.budget, compiler=options.compiler
+        )
         trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 

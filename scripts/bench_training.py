@@ -3,6 +3,7 @@
 peaks: every step's measured peak under a budget of half the peak with no budget.
 trainer: the same over 30 steps of Transformers' Trainer. ranks: the same on two processes.
 split: the step time of eight graphs against one. cap: a real memory cap.
+cost: the time that bookkeeping takes.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -150,8 +152,39 @@ def cap(_: str) -> None:
         print(f"| {line.replace(':', ' |')} |")
 
 
+def cost(compiler: str) -> None:
+    """On a few rows, so that what `compile` adds to a bare backend's step stands out from the noise."""
+    print("\nBookkeeping.\n\n| | ms a step |\n|---|---|")
+    for name, depth, is_apart in (
+        ("one graph, 48 parameters", 12, False),
+        ("40 blocks", 40, True),
+        ("400 blocks", 400, True),
+    ):
+        torch.compiler.reset()
+        model, x = Stack(depth), rows(count=2).requires_grad_()
+        bare, backend = copy.deepcopy(model), ac_compile.backend("1GiB", compiler=compiler)
+        for part in bare.blocks if is_apart else [bare]:
+            part.compile(backend=backend)
+        ac_compile.compile(model, "1GiB", blocks=Block if is_apart else None, compiler=compiler)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The bare backend's, of its budget being for each graph.
+            rounds = [
+                [cpu_seconds(lambda m=m, x=x: m(x).backward()) for m in (model, bare)] for _ in range(40)
+            ]
+        ours, theirs = map(min, zip(*rounds, strict=True))
+        print(f"| {name} | {1000 * (ours - theirs):.2f} |", flush=True)
+
+    def nested(x: torch.Tensor, depth: int) -> torch.Tensor:
+        with ac_compile.recompute():
+            return nested(x.sin(), depth - 1).tanh() if depth else x
+
+    for depth in (40, 400):
+        seconds = min(cpu_seconds(lambda d=depth: nested(x, d).sum().backward()) for _ in range(5))
+        print(f"| `recompute`, {depth} deep | {1000 * seconds:.0f} |")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (peaks, trainer, ranks, split, cap)}
+    parts = {part.__name__: part for part in (peaks, trainer, ranks, split, cap, cost)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--compiler", default="aot_eager", choices=["aot_eager", "inductor"])

@@ -23,6 +23,10 @@ from .foreign import is_foreign, sharing_memory
 from .invocation import Invocation, find
 from .snapshot import Snapshot, preserve_exposed, preserve_written
 
+MOST_LEVELS = 12
+"""Of regions that recompute on their own. Each level has an entry for every operator inside it, so deeper
+regions count as part of the twelfth, and the cost stays linear. Halving 4,096 steps needs no more."""
+
 
 @dataclass(slots=True)
 class _Origin:
@@ -50,7 +54,7 @@ class Tape:
         self.depth -= 1
         if not self.depth:
             self.forget_all()
-        for origin in self._origins.values():
+        for origin in self._origins.values() if self.depth < MOST_LEVELS else ():
             del origin.entries[self.depth :]
 
     def forget(self, tensor: Tensor) -> None:
@@ -113,7 +117,7 @@ class Tape:
         states = (
             generators.states_for((*repeat.args, *repeat.kwargs.values())) if generators.draws(repeat) else []
         )
-        entries = [self._entry(repeat, states, level) for level in range(self.depth)]
+        entries = [self._entry(repeat, states, level) for level in range(min(self.depth, MOST_LEVELS))]
         before = [self._origins.get(tensor.untyped_storage()) for tensor in written]
         result = self.run_unrecorded(invocation)
         for output, (tensor, origin) in enumerate(zip(written, before, strict=True)):

@@ -120,7 +120,8 @@ class Caller:
         try:
             with ExitStack() as stack:
                 stack.enter_context(dynamo.settings(limit, self._is_module, ignored, has_regions))
-                stack.enter_context(logs.unguarded_logs())
+                if not self._options.get("fullgraph"):
+                    stack.enter_context(logs.unguarded_logs(even_empty=not self._is_module))
                 if self._draws_as_eager:
                     stack.enter_context(calling.eager_draws())
                 return self._entry(self._target, loss_only, args, kwargs)

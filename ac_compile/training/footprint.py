@@ -83,11 +83,11 @@ def footprint_of(
     survey: Survey, stretches: Sequence[Stretch], sharding: Sharding, appetites: Mapping[type, float]
 ) -> Footprint:
     """`appetites` has, for each kind of custom Function, its backward's bytes over its forward's."""
-    events = [*survey.events, Event("operator", survey.live)]
+    events = [*survey.events, Event("operator", survey.live_at_end)]
     forward = np.array([forward_peak(event, survey.device) for event in events], np.int64)
     growing, fixed = _Spans(len(events)), _Spans(len(events))
     held, own = _Spans(len(events)), _Spans(len(events))
-    for block, needed_from in survey.settled():
+    for block, needed_from in survey.settled:
         needed_from += needed_from == block.born and not _reads_its_results(events[block.born], survey.device)
         held.add(0 if block.is_kept else needed_from, None if block.is_eager else block.born, block.nbytes)
     for flow in survey.returned:

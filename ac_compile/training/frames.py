@@ -24,8 +24,8 @@ from .stand_ins import scope
 from .step import current
 
 MODEL_FRAME, BLOCK_FRAME = "ac_compile_model", "ac_compile_block"
-MOST_IN_A_ROW = 3
-"""Calls in which a frame is compiled to the same graph. Its guards are then on something like a log."""
+MOST_IN_A_ROW, MOST_IN_A_ROW_IF_DYNAMIC = 3, 5
+"""Calls in which a frame is compiled to the same graph. Its guards are then on a counter, not sizes."""
 _last_compiled: weakref.WeakKeyDictionary[types.CodeType, tuple[int, int, int]] = weakref.WeakKeyDictionary()
 """The graph's hash, the number of the call, and how many calls in a row gave that graph."""
 
@@ -55,12 +55,12 @@ def _skip_if_restless(kept: Kept, call: int) -> None:
     before, then, count = _last_compiled.get(kept.code, (0, 0, 0))
     count = count + call - then if before == graph and call - then in (0, 1) else 1
     _last_compiled[kept.code] = graph, call, count
-    if count >= MOST_IN_A_ROW or dynamo.is_last_recompile():
+    if count >= (MOST_IN_A_ROW_IF_DYNAMIC if kept.hints() else MOST_IN_A_ROW) or dynamo.is_last_recompile():
         if any(getattr(value, "requires_grad", False) and value.dim() for value in kept.inputs):
             warnings.warn(
                 f"Dynamo keeps compiling {kept.code.co_name} ({kept.code.co_filename}:"
                 f"{kept.code.co_firstlineno}) again, so it will run eagerly, and the modules that it calls "
-                "are compiled apart. TORCH_LOGS=recompiles shows why. Often a list grows in each step.",
+                "are compiled apart. TORCH_LOGS=recompiles shows why. Often a dict grows in each step.",
                 stacklevel=2,
             )
         dynamo.skip_frame("it is compiled again in every step")

@@ -56,7 +56,7 @@ def drop_needless_masks(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         uses.setdefault(mask, []).append(use)
     given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
     for mask, readers in uses.items():
-        if not (recipe := _Recipe.of(mask)) or not all(map(guards.can_guard, recipe.inputs)):
+        if not (recipe := _Recipe.of(mask)) or not all(guards.can_guard(n, given[n]) for n in recipe.inputs):
             continue
         with fakes.unset_fake_temporarily():
             pattern = recipe.pattern([_real(given[node]) for node in recipe.inputs])

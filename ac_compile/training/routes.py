@@ -31,7 +31,7 @@ MOST_BRANCHES = 4
 REMEMBERED, REMEMBERED_UNFIT = 1000, 8
 """Steps. A route that cannot fit keeps the calls that it shares on their lowest plans, so it goes sooner."""
 HEADROOM = 1.25
-"""For eager memory that has grown with no change in the inputs' sizes, as when routing shifts."""
+"""For memory that has changed in a way that the inputs' sizes did not foretell, as when routing shifts."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ WORTH_GROWING, TOLERATED = 1.2, 1 + free_memory.MARGIN / 4
 AUTO_ROUNDS = 3
 MOST_FORWARDS = 64
 """In one step. More are taken for a loop that keeps its results and never runs their backward."""
-MOST_KINDS = 8
+MOST_KINDS = 4
 """Beyond these, a small integer among the arguments is taken for a counter, and not a switch."""
 MOST_OUTCOMES = 1024  # One for each batch size and length.
 
@@ -57,9 +57,9 @@ class _Open:
 
 
 class TrainingRun:
-    def __init__(self, models: Models, budget: Budget, on_miss: str, joins_forwards: bool) -> None:
-        """With `joins_forwards`, a call made while earlier ones await their backward is of their step."""
-        self.models, self.budget, self.on_miss, self._joins = models, budget, on_miss, joins_forwards
+    def __init__(self, models: Models, budget: Budget, on_miss: str, is_module: bool) -> None:
+        """A call of a module that is made while earlier ones await their backward is part of their step."""
+        self.models, self.budget, self.on_miss, self._is_module = models, budget, on_miss, is_module
         self._routes: dict[Hashable, Routes] = {}
         self._open: list[_Open] = []
         self._appetites: dict[type, float] = {}
@@ -99,7 +99,7 @@ class TrainingRun:
         found = None
         for opened in [each for each in self._open if not each.is_running]:
             forwards = opened.step.forwards
-            if not (self._joins and all(forwards) and 0 < len(forwards) < MOST_FORWARDS):
+            if not (self._is_module and all(forwards) and 0 < len(forwards) < MOST_FORWARDS):
                 self._open.remove(opened)
                 self._learn(opened)
             elif opened.step.thread == threading.get_ident():
@@ -107,7 +107,9 @@ class TrainingRun:
         return found
 
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_refuse: bool) -> _Open:
-        inputs = Inputs.of(args, kwargs, self.models.modes(), has_switches=len(self._routes) < MOST_KINDS)
+        # Trainers pass a function the batch's index.
+        has_switches = self._is_module and len(self._routes) < MOST_KINDS
+        inputs = Inputs.of(args, kwargs, self.models.modes(), has_switches)
         routes = self._routes.get(inputs.kind) or self._routes.setdefault(inputs.kind, Routes(inputs.sizes))
         routes.note_step(inputs.sizes)
         covering, allowance = self._forecast(routes, inputs.sizes)
@@ -154,7 +156,7 @@ class TrainingRun:
         caps = hash(tuple(call.caps for call in step.calls))
         key = step.survey.digest, caps, hash(tuple(step.codes)), len(step.repeated), len(step.forwards)
         known = outcomes.get(key) if step.routes else None
-        step.survey.leave(result, (arguments, [] if known and known[1] else self.models.stashed()))
+        step.survey.leave(result, () if known and known[1] else (arguments, self.models.stashed()))
         if known and known[1]:
             (step.outcome, opened.served_by), opened.footprint = known, None
         else:
@@ -169,7 +171,7 @@ class TrainingRun:
         step, survey, sharding = opened.step, opened.step.survey, sharding_of(self.models)
         assert survey is not None
         if len(survey.events) == 2 and step.calls and step.calls[0].graph.is_whole and sharding == Sharding():
-            opened.footprint = Footprint.alone(survey.live)
+            opened.footprint = Footprint.alone(survey.live_at_end)
         else:
             opened.footprint = footprint_of(survey, step.stretches, sharding, self._appetites)
         around = opened.footprint.surroundings(repeated=step.repeated)
@@ -237,8 +239,7 @@ class TrainingRun:
             routes.note_need(opened.served_by)
         elif opened.footprint and step.survey and step.survey.device == self.models.refreshed().device:
             is_unawares = step.is_foreseen or len(step.forwards) > 1 or opened.is_over
-            has_grown = step.is_foreseen and (not step.routes or opened.is_over) and routes.knows(step.calls)
-            headroom = HEADROOM if has_grown else 1.0
+            headroom = HEADROOM if step.is_foreseen and routes.knows(step.calls) else 1.0
             route = Route(
                 opened.sizes, step.calls, opened.footprint, routes.varying, headroom, not is_unawares
             )

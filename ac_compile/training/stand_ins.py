@@ -75,12 +75,13 @@ class Apart(StandIn):
 
     @dynamo.never_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if scope_has("entries"):
-            return _enter_block(self, args, kwargs)
-        return self.original(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return _apart(self, args, kwargs) if scope_has("entries") else self.original(*args, **kwargs)
+        entry = (calling := scope.get()) and calling.entries.get(self.kind)
+        return entry(self.original, args, kwargs) if entry else self.original(*args, **kwargs)
 
 
 @partial(torch.compiler.disable, recursive=False)
-def _enter_block(block: Apart, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    entry = scope.get().entries.get(block.kind)  # type: ignore[union-attr]
-    return entry(block.original, args, kwargs) if entry else block.original(*args, **kwargs)
+def _apart(block: Apart, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Breaks the graph. It is slow to call, so eager code does without it."""
+    return block(*args, **kwargs)

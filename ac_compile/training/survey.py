@@ -7,9 +7,11 @@ are followed from birth to release. `footprint` works out the backward from the 
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ from ..eager import dispatch, tensors
 from ..eager.invocation import find
 from ._torch import parallel, watching
 
+MOST_OBJECTS = 10_000
+"""That are searched for tensors. An argument may lead to a whole data set."""
 WORTH_PROBING = 2**15
 """Bytes. A smaller operator's temporaries are guessed, as learning them would take longer than it runs."""
 
@@ -48,7 +52,6 @@ class Flow:
     born: int
     reference: Any
     nbytes: int = 0
-    is_returned: bool = False
 
 
 @dataclass(slots=True)
@@ -87,6 +90,9 @@ class Survey:
         self.digest = 0
         """Equal for forwards that allocated and freed alike."""
         self.returned: list[Flow] = []
+        self.settled: list[tuple[Block, int]] = []
+        """What was held as the last forward ended, each with the first event whose backward may need it."""
+        self.live_at_end = 0
         self.is_repeatable = False
         """Inside a stretch that will be made again."""
         self.copied = 0
@@ -126,15 +132,14 @@ class Survey:
             if block := self.blocks.get(id(storage)):
                 block.is_kept = True
         results = [tensor for tensor in reachable(returned) if tensor.requires_grad]
+        has_loss = not all(tensor.dim() for tensor in results)
         for tensor in results:
             flow = self._flow(tensor)
-            if all(each.dim() for each in results):  # The caller computes the loss.
+            if not has_loss:
                 self.returned.append(flow)
-
-    def settled(self) -> Iterator[tuple[Block, int]]:
-        """What is held when the forward ends, each with the earliest event whose backward may need it."""
-        yield from ((block, block.born) for block in list(self.blocks.values()))
-        yield from ((block, block.pinned_at or block.born) for block in self.held)
+        self.settled = [(block, block.born) for block in list(self.blocks.values())]
+        self.settled += [(block, block.pinned_at or block.born) for block in self.held]
+        self.live_at_end = self.live
 
     def bytes_of(self, tensor: Tensor) -> int:
         parts = (part for part in tensors.plain_parts(tensor) if part.device == self.device)
@@ -234,16 +239,14 @@ def _release(owner: Callable[[], Survey | None], key: int, _: object) -> None:
 
 def reachable(value: Any) -> Iterator[Tensor]:
     """The tensors in containers and in plain objects, such as a key/value cache."""
-    waiting, seen = [value], set()
-    while waiting:
-        if id(item := waiting.pop()) in seen:
+    waiting, seen = deque([value]), set[int]()
+    while waiting and len(seen) < MOST_OBJECTS:
+        if id(item := waiting.popleft()) in seen:
             continue
         seen.add(id(item))
         if isinstance(item, Tensor):
             yield item
-        elif isinstance(item, dict):
-            waiting += item.values()
-        elif isinstance(item, (list, tuple)):
-            waiting += item
+        elif isinstance(item, (dict, list, tuple)):
+            waiting += islice(item.values() if isinstance(item, dict) else item, MOST_OBJECTS)
         elif not callable(item) and not isinstance(item, type(torch)):
             waiting += getattr(item, "__dict__", {}).values()

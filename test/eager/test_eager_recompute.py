@@ -1,5 +1,7 @@
 """What is recomputed, when, and when it is freed."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from eager_checks import TOOLS, Watch, assert_nothing_installed, leaves, no_cycle_collector, watch_backward
@@ -221,3 +223,18 @@ def test_an_op_that_changes_its_size_is_an_error():
 def test_nothing_is_installed_when_gradients_are_off():
     with torch.no_grad(), recompute():
         assert_nothing_installed()
+
+
+def test_deep_nesting_is_right_and_its_work_is_linear():
+    def nested(x, depth, region):
+        with region():
+            return nested(x.sin(), depth - 1, region).tanh() if depth else x
+
+    def operators_run(depth):
+        result = nested(x, depth, ac_compile.recompute).sum()
+        ran = ac_compile.list_operators(lambda: found.append(torch.autograd.grad(result, x)))
+        torch.testing.assert_close(found[-1], torch.autograd.grad(nested(x, depth, nullcontext).sum(), x))
+        return len(ran)
+
+    x, found = torch.randn(8, requires_grad=True), []
+    assert operators_run(200) <= 6 * operators_run(40)

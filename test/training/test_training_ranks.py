@@ -6,7 +6,16 @@ from pathlib import Path
 
 import pytest
 
-SCENARIOS = ["ddp", "fsdp", "fsdp_with_large_weights", "tensor_parallel", "one_rank_is_short", "example"]
+SCENARIOS = [
+    "ddp",
+    "fsdp",
+    "fsdp_with_large_weights",
+    "tensor_parallel",
+    "function_over_ddp",
+    "function_over_fsdp",
+    "one_rank_is_short",
+    "example",
+]
 pytestmark = pytest.mark.slow
 
 

@@ -112,6 +112,24 @@ def fsdp():
     return check(Stack(), sharded, [(1024, 900), (1024, 1024), (1024, 1024)])
 
 
+class Stepping(nn.Module):
+    """Calls a function that closes over the model, as a trainer's `compute_loss` does."""
+
+    def __init__(self, model, prepare):
+        super().__init__()
+        self.model, self.forward = model, prepare(lambda x: model(x) * 1.0)
+
+
+def function_over_ddp():
+    return check(
+        Stack(depth=3), lambda m, prepare: Stepping(DistributedDataParallel(m), prepare), [(1024, 900)] * 2
+    )
+
+
+def function_over_fsdp():
+    return check(Stack(), lambda m, prepare: Stepping(sharded(m, lambda same: same), prepare), [(1024,)] * 2)
+
+
 def fsdp_with_large_weights():
     """Gathered weights and whole gradients are most of this peak, and the floor has to cover them."""
     model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(4)))

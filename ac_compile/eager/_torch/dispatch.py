@@ -49,7 +49,7 @@ def as_inside_a_mode() -> Iterator[None]:
 
 def inside_custom_function() -> bool:
     """`Function.apply` switches forward-mode AD off around `forward`; `no_grad` does not."""
-    return not torch._C._is_fwd_grad_enabled()
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def inside_inductor_code() -> bool:

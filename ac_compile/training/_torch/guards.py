@@ -9,12 +9,13 @@ from torch import fx
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-def can_guard(placeholder: fx.Node) -> bool:
-    """Not in the parts that DDP cuts a graph into, whose inputs are no variables of the frame."""
-    return getattr(placeholder.meta.get("grapharg"), "source", None) is not None
+def can_guard(placeholder: fx.Node, value: Any) -> bool:
+    """Not in the parts that DDP cuts a graph into, whose inputs are fake, and no variables of the frame."""
+    return getattr(placeholder.meta.get("grapharg"), "source", None) is not None and not is_fake(value)
 
 
 def add_guard(placeholders: Sequence[fx.Node], holds: Callable[[list[Any]], bool], reason: str) -> None:

@@ -21,22 +21,23 @@ from torch._dynamo.variables.misc import UnknownVariable
 from ...joint import leaves
 
 _LISTS, _GROWING = (list, deque), ("append", "extend")
-_is_wanted: ContextVar[bool] = ContextVar("ac_compile_logs", default=False)
+_even_empty: ContextVar[bool | None] = ContextVar("ac_compile_logs", default=None)
 _lock = threading.Lock()
 _originals: list[Callable[..., Any]] = []
 """The method as it was, once for each call that is running."""
 
 
 @contextmanager
-def unguarded_logs() -> Iterator[None]:
-    token = _is_wanted.set(True)
+def unguarded_logs(even_empty: bool) -> Iterator[None]:
+    """With `even_empty`, an empty list outside any module is taken for a log, which saves one compilation."""
+    token = _even_empty.set(even_empty)
     with _lock:
         _originals.append(_originals[0] if _originals else VariableBuilder.__call__)
         VariableBuilder.__call__ = _building(_originals[0])  # type: ignore[method-assign]
     try:
         yield
     finally:
-        _is_wanted.reset(token)
+        _even_empty.reset(token)
         with _lock:
             original = _originals.pop()
             if not _originals:
@@ -45,7 +46,9 @@ def unguarded_logs() -> Iterator[None]:
 
 def _building(original: Callable[..., Any]) -> Callable[..., Any]:
     def build(builder: Any, value: Any) -> Any:
-        if _is_wanted.get() and (_is_append(value) or _is_log(value, builder.source, builder.tx.output)):
+        if _even_empty.get() is not None and (
+            _is_append(value) or _is_log(value, builder.source, builder.tx.output)
+        ):
             return _Opaque(source=builder.source)
         return original(builder, value)
 
@@ -77,5 +80,5 @@ def _is_log(value: Any, source: Any, output: Any) -> bool:
     ):
         return False
     if not value:  # One that a model's forward fills may be about to get activations.
-        return not tracer.nn_module_stack
+        return bool(_even_empty.get()) and not tracer.nn_module_stack
     return not any(getattr(leaf, "requires_grad", False) for leaf in leaves(value[-1]))
