@@ -7,15 +7,21 @@ from the last call back, each is then compiled for all the room that the others 
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import Any
 
 from ..budget import fits
+from ..errors import BudgetError, budget_error
 from ..graph import FASTEST, LOWEST, Caps, Code, Cost
+from ..plan import NOTHING, Plan, format_bytes
 from .graphs import StepGraph
-from .sharing import Surroundings, quickest, room_for, step_peak
+from .sharing import Surroundings, heights, quickest, room_for, step_peak
+
+# Below this a plan repeats only what is free, and no tighter one is worth compiling.
+NEGLIGIBLE_SLOWDOWN = 1.01
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,70 @@ class GraphCall:
     def is_within(self, other: GraphCall) -> bool:
         pairs = zip(self.caps, other.caps, strict=False)
         return self.graph is other.graph and all(size <= cap for (_, size), (_, cap) in pairs)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A code for each call of a step."""
+
+    calls: list[GraphCall]
+    codes: list[Code]
+    around: Surroundings
+    peak: int
+    limit: int | None
+    plans: list[Plan]
+    """One for each code, as `record_plans` shows it."""
+
+    @classmethod
+    def of(
+        cls, calls: list[GraphCall], codes: list[Code], around: Surroundings, limit: int | None
+    ) -> Assignment:
+        peak = step_peak([code.cost for code in codes], around)
+        plans = []
+        for code, count in Counter(codes).items():
+            share = f"runs {count} of the {len(codes)} graph calls in a step"
+            note = f"{share} that peaks at {format_bytes(peak)}, eager code included"
+            notes = (*code.plan.notes, *[note] * (peak != code.plan.peak))
+            plans.append(replace(code.plan, budget=limit, notes=notes))
+        return cls(calls, codes, around, peak, limit, plans)
+
+    def within(self, limit: int | None) -> Assignment:
+        return replace(self, limit=limit, plans=[replace(plan, budget=limit) for plan in self.plans])
+
+    def surrounds(self, other: Assignment) -> bool:
+        """Whether it allows for as much eager memory."""
+        ours, theirs = (each.around for each in (self, other))
+        pairs = (
+            *zip(theirs.during, ours.during, strict=False),
+            *zip(theirs.between, ours.between, strict=False),
+        )
+        return all(fits(taken, allowed) for taken, allowed in pairs)
+
+    @property
+    def fits(self) -> bool:
+        return fits(self.peak, self.limit)
+
+    @property
+    def is_current(self) -> bool:
+        """False once an output that it spares has been differentiated."""
+        return all(call.graph.is_current(code) for call, code in zip(self.calls, self.codes, strict=True))
+
+    def refusal(self, limit: int) -> BudgetError:
+        """Names the tensors of the call at the peak, and what was held around it."""
+        place = heights([code.cost for code in self.codes], self.around).index(self.peak)
+        earlier = self.codes[: place // 2]
+        own = self.codes[place // 2].plan if place % 2 else NOTHING
+        held = sum(code.cost.held for code in earlier)
+        note = (
+            f"at that peak, {len(earlier)} earlier graph calls hold {format_bytes(held)}, and eager code, "
+            f"gradients and returned tensors {format_bytes(self.peak - held - own.peak)}"
+        )
+        notes = (*own.notes, *[note] * (own.peak != self.peak))
+        return budget_error(replace(own, peak=self.peak, budget=limit, notes=notes))
+
+    @property
+    def recomputes(self) -> bool:
+        return any(plan.slowdown > NEGLIGIBLE_SLOWDOWN for plan in self.plans)
 
 
 def admitted(graph: StepGraph, code: Code, args: Sequence[Any]) -> Code:

@@ -59,7 +59,7 @@ class StepGraph:
         finally:
             kept.real_inputs = None
         self.first_caps = self._caps(kept.hints())
-        self._lowest = {self.first_caps: self.first}
+        self._lowest = {(self._least, self.first_caps): self.first}
 
     @property
     def spared(self) -> frozenset[int]:
@@ -85,15 +85,16 @@ class StepGraph:
     def is_current(self, code: Code) -> bool:
         return code.spared.isdisjoint(self._differentiated)
 
-    def lowest(self, caps: Caps) -> Code:
+    def lowest(self, caps: Caps, holds_least: bool = False) -> Code:
         """The plan for a call whose surroundings are not known."""
-        if self._least == AS_TAGGED:
+        least = LEANEST if holds_least else self._least
+        if least == AS_TAGGED:
             caps = self.first_caps
-        elif caps not in self._lowest and len(self._lowest) >= MOST_EXACT:
+        elif (least, caps) not in self._lowest and len(self._lowest) >= MOST_EXACT:
             caps = tuple((symbol, rounded(size, FINE_RUNGS)) for symbol, size in caps)
-        if caps not in self._lowest or not self.is_current(self._lowest[caps]):
-            self._lowest[caps] = self.compiled.within(self._least, caps)
-        return self._lowest[caps]
+        if (least, caps) not in self._lowest or not self.is_current(self._lowest[least, caps]):
+            self._lowest[least, caps] = self.compiled.within(least, caps)
+        return self._lowest[least, caps]
 
     def repeatable(self, caps: Caps, wanted: Callable[[], Code]) -> Code:
         """Inside an eager checkpoint, the call in the backward must save what the first one did."""

@@ -7,24 +7,19 @@ all until their calls differ. A route is forgotten when no step has needed it fo
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..budget import Budget, fits
-from ..errors import BudgetError, budget_error
 from ..graph import Code
 from ..graph.ranges import RUNGS
 from ..joint import rounded
-from ..plan import NOTHING, Plan, format_bytes
-from .assigning import GraphCall, fastest_within, middling_costs
+from .assigning import Assignment, GraphCall, fastest_within, middling_costs
 from .footprint import Footprint
-from .sharing import Surroundings, heights, step_peak
+from .sharing import Surroundings, step_peak
 
 # A plan made for more than this many times a batch's rounded size recomputes too much for it.
 LOOSEST = 1.5
-# Below this a plan repeats only what is free, and no tighter one is worth compiling.
-NEGLIGIBLE_SLOWDOWN = 1.01
 MOST_ROUTES = 32  # Each step looks through them all.
 MOST_BRANCHES = 4
 """Beyond these, a route is planned only once it has recurred or passed the budget. Planning compiles."""
@@ -32,70 +27,6 @@ REMEMBERED, REMEMBERED_UNFIT = 1000, 8
 """Steps. A route that cannot fit keeps the calls that it shares on their lowest plans, so it goes sooner."""
 HEADROOM = 1.25
 """For memory that has changed in a way that the inputs' sizes did not foretell, as when routing shifts."""
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A code for each call of a step."""
-
-    calls: list[GraphCall]
-    codes: list[Code]
-    around: Surroundings
-    peak: int
-    limit: int | None
-    plans: list[Plan]
-    """One for each code, as `record_plans` shows it."""
-
-    @classmethod
-    def of(
-        cls, calls: list[GraphCall], codes: list[Code], around: Surroundings, limit: int | None
-    ) -> Assignment:
-        peak = step_peak([code.cost for code in codes], around)
-        plans = []
-        for code, count in Counter(codes).items():
-            share = f"runs {count} of the {len(codes)} graph calls in a step"
-            note = f"{share} that peaks at {format_bytes(peak)}, eager code included"
-            notes = (*code.plan.notes, *[note] * (peak != code.plan.peak))
-            plans.append(replace(code.plan, budget=limit, notes=notes))
-        return cls(calls, codes, around, peak, limit, plans)
-
-    def within(self, limit: int | None) -> Assignment:
-        return replace(self, limit=limit, plans=[replace(plan, budget=limit) for plan in self.plans])
-
-    def surrounds(self, other: Assignment) -> bool:
-        """Whether it allows for as much eager memory."""
-        ours, theirs = (each.around for each in (self, other))
-        pairs = (
-            *zip(theirs.during, ours.during, strict=False),
-            *zip(theirs.between, ours.between, strict=False),
-        )
-        return all(fits(taken, allowed) for taken, allowed in pairs)
-
-    @property
-    def fits(self) -> bool:
-        return fits(self.peak, self.limit)
-
-    @property
-    def is_current(self) -> bool:
-        """False once an output that it spares has been differentiated."""
-        return all(call.graph.is_current(code) for call, code in zip(self.calls, self.codes, strict=True))
-
-    def refusal(self, limit: int) -> BudgetError:
-        """Names the tensors of the call at the peak, and what was held around it."""
-        place = heights([code.cost for code in self.codes], self.around).index(self.peak)
-        earlier = self.codes[: place // 2]
-        own = self.codes[place // 2].plan if place % 2 else NOTHING
-        held = sum(code.cost.held for code in earlier)
-        note = (
-            f"at that peak, {len(earlier)} earlier graph calls hold {format_bytes(held)}, and eager code, "
-            f"gradients and returned tensors {format_bytes(self.peak - held - own.peak)}"
-        )
-        notes = (*own.notes, *[note] * (own.peak != self.peak))
-        return budget_error(replace(own, peak=self.peak, budget=limit, notes=notes))
-
-    @property
-    def recomputes(self) -> bool:
-        return any(plan.slowdown > NEGLIGIBLE_SLOWDOWN for plan in self.plans)
 
 
 @dataclass(eq=False)
@@ -110,6 +41,8 @@ class Route:
     headroom: float = 1.0
     may_refuse: bool = True
     """False if a step came upon it unawares. Its run has been going, so it is warned and not stopped."""
+    power: float = 2.0
+    """Of one size, by which eager memory grows. Until two sizes have shown it, as attention's masks do."""
     is_wanted: bool = True
     last_needed: int = 0
     is_roomy: bool = True
@@ -163,8 +96,7 @@ class Route:
 
     @property
     def around(self) -> Surroundings:
-        """Eager tensors are taken to grow with the square of one size, as attention's masks do."""
-        growth = math.prod(self._ratios()) * max(self._ratios(), default=1.0)
+        growth = math.prod(self._ratios()) * max(self._ratios(), default=1.0) ** (self.power - 1)
         return self.footprint.surroundings(max(growth, self.headroom * self.is_roomy), range(self.repeated))
 
     @property
@@ -249,6 +181,8 @@ class Routes:
         twins = [old for old in self._known if (old.sizes, old.recorded) == (route.sizes, route.recorded)]
         branches = {old.branch for old in self.covering(route.sizes)}
         route.is_wanted = bool(was_over or twins or route.branch in branches or len(branches) < MOST_BRANCHES)
+        powers = (power for old in self._known if (power := _power_between(old, route)))
+        route.power = max(powers, default=route.power)
         self.note_need(route)
         # A twin that fits still serves the steps whose eager code takes less.
         kept = [old for old in self._known if old not in twins or (was_over and old.is_wanted)]
@@ -280,6 +214,16 @@ def limit_of(budget: Budget, calls: Sequence[GraphCall], around: Surroundings, f
     return (
         budget.in_bytes(usual, lambda: step_peak([call.lowest().cost for call in calls], around), free) or 0
     )
+
+
+def _power_between(one: Route, other: Route) -> float | None:
+    """From two steps that ran the same eager code, and differ in one size."""
+    changed = {(a, b) for a, b in zip(one.sizes, other.sizes, strict=True) if a != b and a and b}
+    if len(changed) != 1 or len(one.footprint.forward) != len(other.footprint.forward):
+        return None
+    ((a, b),) = changed
+    peaks = [max(each.footprint.forward.max(), each.footprint.backward.max(), 1) for each in (one, other)]
+    return min(max(math.log(peaks[0] / peaks[1]) / math.log(a / b), 1.0), 2.0)
 
 
 def _branch(calls: Sequence[GraphCall]) -> int:

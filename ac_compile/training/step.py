@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..graph import Code
-from .assigning import GraphCall, admitted
+from .assigning import Assignment, GraphCall, admitted
 from .footprint import Footprint, Stretch
 from .graphs import StepGraph
 from .pending import Pending
-from .routes import Assignment, Route, tightest
+from .routes import Route, tightest
 from .survey import Survey
 
 current: ContextVar[Step | None] = ContextVar("ac_compile_step", default=None)
@@ -38,6 +38,8 @@ class Step:
         self.repeated: list[int] = []
         """The numbers of the stretches that were repeated."""
         self.forwards: list[Pending] = []
+        self.may_overlap = False
+        """Another forward may follow, so even a graph that ends this one should hold little."""
         self.thread = threading.get_ident()
         self.vet: Callable[[GraphCall, Code, Footprint], None] | None = None
         """May refuse a graph that is the whole step, before it runs."""
@@ -106,4 +108,5 @@ class Step:
     def _code(self, call: GraphCall) -> Code:
         """Until the routes part, whichever plan leaves most room."""
         codes = (route.codes[len(self.calls)] for route in self.routes)
-        return min(codes, key=lambda code: (code.cost.held, code.cost.peak), default=None) or call.lowest()
+        found = min(codes, key=lambda code: (code.cost.held, code.cost.peak), default=None)
+        return found or call.graph.lowest(call.caps, holds_least=self.may_overlap)

@@ -119,3 +119,23 @@ def test_the_tape_leaves_a_custom_op_and_a_function_transform_alone():
             CALLS.clear()
             results.append(train(each, [(x,)] * 2)[1])
         torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_plan_serves_longer_batches_as_far_as_their_eager_memory_allows(power):
+    """Lengths of 260 and 270 are planned for as 384, which fits only if eager memory is linear."""
+
+    def head(x):
+        return (x @ x.t() if power == 2 else x.repeat(1, WIDTH)).sin().sum()
+
+    model = Stack(depth=1, between=lambda x: x * untraced(x))
+    untraced, batches = torch.compiler.disable(head), [(rows(count=n),) for n in (260, 270, 380)]
+    budget = int(1.6 * train(copy.deepcopy(model), batches[1:2])[0][0])
+    train(ac_compile.compile(model, budget, **EXACT), batches[:2])
+    if power == 2:
+        with pytest.raises(ac_compile.BudgetError):
+            model(*batches[2])
+    else:
+        with ac_compile.record_plans() as plans:
+            assert train(model, batches[2:])[0][0] <= budget
+        assert all("up to 384" in plan.notes[0] for plan in plans)
