@@ -40,6 +40,7 @@ scope: ContextVar[Scope | None] = ContextVar("ac_compile_scope", default=None)
 
 
 @torch.compiler.assume_constant_result  # Graphs are kept apart by backend, so this needs no guard.
+@dynamo.never_a_frame
 def scope_has(what: str) -> bool:
     return bool(getattr(scope.get(), what, False))
 

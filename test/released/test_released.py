@@ -79,7 +79,9 @@ def test_a_report_has_every_key_that_it_had(tmp_path):
 @pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__name__)
 def test_released_calls_still_bind(function):
     def described(parameters):
-        return [(each.name, each.kind, each.default) for each in parameters]
+        """One that was required may gain a default."""
+        optional = {name for name, each in released.items() if each.default is not each.empty}
+        return [(each.name, each.kind, each.name in optional and each.default) for each in parameters]
 
     released = inspect.signature(eval(f"lambda {SIGNATURES[function]}: None")).parameters
     present = inspect.signature(function).parameters

@@ -22,6 +22,7 @@ def loss(result):
 def batch_of(kind, length, rows=1):
     ids, ones = torch.randint(VOCABULARY, (rows, length)), torch.ones(rows, length, dtype=torch.long)
     places = torch.arange(length).expand(rows, -1)
+    ones[:, 0] = 1  # Collators fill their masks in place.
     extra = {
         "plain": {"attention_mask": ones},
         "right": {"attention_mask": ones * (places < length - 1)},
