@@ -25,7 +25,7 @@ from ._torch.kept import example_of
 LEAST_ROWS, ELEMENTS_AT_ONCE = 64, 2**16
 """In one slice of a mask. Its memory then grows only with the length."""
 _POINTWISE = frozenset({
-    "le", "lt", "ge", "gt", "eq", "ne", "and_", "or_", "__and__", "__or__", "invert", "logical_and",
+    "le", "lt", "ge", "gt", "eq", "ne", "and_", "or_", "and", "or", "invert", "logical_and",
     "logical_or", "logical_not", "bitwise_and", "bitwise_or", "add", "sub", "to", "bool", "contiguous",
 })  # fmt: skip
 # These neither write nor draw, so running them once more changes nothing.
@@ -226,7 +226,7 @@ def _is_square(node: object) -> bool:
 
 
 def _name(node: fx.Node) -> str:
-    return ops.name_of(node.target)
+    return ops.name_of(node.target).removeprefix("__").removesuffix("__")
 
 
 def _run(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
