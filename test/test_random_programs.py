@@ -2,7 +2,7 @@ import batch_programs
 import pytest
 import torch
 from helpers import COMPILERS
-from hypothesis import Phase, given, seed
+from hypothesis import Phase, example, given, seed
 from hypothesis import strategies as st
 from programs import Statement, programs
 from properties import budgets, check, quick
@@ -64,7 +64,8 @@ def test_any_program_on_a_batch_keeps_to_eagers_gradients_and_to_its_plan(compil
     plans = []
 
     @seed(1)
-    @quick(16 if compiler == "aot_eager" else 4)
+    @quick(16 if compiler == "aot_eager" else 3)
+    @example(batch_programs.Case(("linear",), "entropy", "min"))
     @given(batch_programs.cases)
     def holds(case):
         plans.append(batch_programs.check(case, compiler))
@@ -100,7 +101,7 @@ def test_the_programs_on_a_batch_catch_a_planted_fault(monkeypatch, owner, name,
     monkeypatch.setattr(owner, name, fault)
 
     @seed(1)
-    @quick(40, phases=[Phase.generate], report_multiple_bugs=False)
+    @quick(200, phases=[Phase.generate], report_multiple_bugs=False)  # It stops at the first catch.
     @given(cases)
     def holds(case):
         batch_programs.check(case)
