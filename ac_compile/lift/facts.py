@@ -91,7 +91,9 @@ class Facts:
             return False
         if nature is Nature.PURE:
             return not symbols.is_symbolic(node)
-        is_allowed = nature is Nature.DRAW or wish.recomputes or permits_repeats(node)
+        is_allowed = (
+            nature is Nature.DRAW or wish.recomputes or (permits_repeats(node) and node not in self.backward)
+        )
         return self.replays and is_allowed and draw_device(node) is not None
 
     def is_ordered(self, node: fx.Node) -> bool:

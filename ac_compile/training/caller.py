@@ -169,11 +169,12 @@ def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     )
 
 
-def _enter(target: Any, loss_only: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(target, nn.Module):
-        result = dynamo.call_with_hooks(target, args, kwargs)
+def _enter(model: Any, loss_only: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo's module paths begin with this argument, and plans leave out one that is named `model`."""
+    if isinstance(model, nn.Module):
+        result = dynamo.call_with_hooks(model, args, kwargs)
     else:
-        result = target(*args, **kwargs)
+        result = model(*args, **kwargs)
     return only_loss(result) if loss_only else result
 
 

@@ -38,7 +38,9 @@ def test_gradient_checkpointing_hides_no_layer_and_is_left_as_it_was(device, mon
     with ac_compile.record_plans() as plans:
         _, found = train(ac_compile.compile(model, "1GiB", fullgraph=True, **EXACT), batches, loss)
     torch.testing.assert_close(found, expected)
-    assert any("mlp" in tensor.module for tensor in (*plans[0].saved, *plans[0].recomputed))
+    assert any(
+        tensor.module.startswith("model.layers.0.mlp") for tensor in (*plans[0].saved, *plans[0].recomputed)
+    )
     assert hooks and model.get_input_embeddings()._forward_hooks == hooks
     assert not [record for record in logged.buffer if record.levelno >= logging.ERROR]
 
@@ -52,6 +54,7 @@ def test_gradient_checkpointing_with_no_budget_takes_the_memory_that_it_does_in_
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_trainer_with_lora_gives_an_unbudgeted_runs_losses(tmp_path):
     """In bf16, with dropout, accumulation and padded batches of changing length."""
     peft = pytest.importorskip("peft")
@@ -107,3 +110,12 @@ def test_the_trainer_example_runs(example, tmp_path):
             "trainer_lora", "--model", str(tmp_path), "--text", str(tmp_path / "text"), "--steps", "1"
         )
     assert len(losses) == 1 and plans
+
+
+@pytest.mark.slow
+def test_mixtrals_custom_op_is_repeated_to_meet_a_budget_that_checkpointing_meets(briefly):
+    sizes = {"hidden_size": 16, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = hf.MixtralConfig(vocab_size=64, num_hidden_layers=3, num_local_experts=4, **sizes)
+    model, batches = hf.MixtralForCausalLM(config).train(), [text(4, 64) | {"use_cache": False}]
+    model.activation_checkpointing_enable()
+    check_half(model, batches, loss, share=1.05)
