@@ -59,11 +59,8 @@ class Step:
         survey, number = self.survey, len(self.stretches)
         assert survey is not None
         start, before, held, copied = len(survey.events), survey.live, len(survey.held), survey.copied
-        if (
-            repeats := shares is None
-            or not self.routes
-            or any(route.repeats(number) for route in self.routes)
-        ):
+        repeats = shares is None or not self.routes or any(route.repeats(number) for route in self.routes)
+        if repeats:
             survey.is_repeatable = True
             try:
                 result = repeating(survey.pin)
@@ -72,11 +69,12 @@ class Step:
         else:
             result = plainly()
         grown = max(survey.live - before, 1)
-        if repeats or shares is None:
+        if repeats:
             saved = sum(
                 block.nbytes for block in survey.held[held:] if block.born >= start and block.pinned_at
             )
             shares = Shares(saved / grown, (survey.copied - copied) / grown)
+        assert shares is not None
         if len(survey.events) > start:
             self.stretches.append(Stretch(start, len(survey.events), *(round(x * grown) for x in shares)))
             self.repeated += [number] * repeats

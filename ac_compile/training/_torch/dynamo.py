@@ -24,7 +24,7 @@ OutOfRecompiles = FailOnRecompileLimitHit
 
 def redirect_calls(module: nn.Module, call: Callable[..., Any]) -> None:
     """Sends `module(...)` to `call`, as `Module.compile` does. Copies and pickles do not inherit it."""
-    module._compiled_call_impl = torch.compiler.disable(call)
+    set_redirection(module, torch.compiler.disable(call))
 
 
 def redirection(module: nn.Module) -> Any:
