@@ -199,7 +199,7 @@ class _StepBackend(_AnyBackend):
 
     has_budget: bool
     draws_as_eager: bool = False
-    """Only keeps such graphs apart from the others."""
+    """Set by the caller, which sees to it. As a field, it keeps such graphs apart from the others."""
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
         return training.compile_for_steps(module, inputs, setup, self.has_budget)

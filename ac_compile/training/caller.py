@@ -64,7 +64,7 @@ class Caller:
         """`options` are torch.compile's."""
         self.run, self._target, self._find_blocks, self._loss_only = run, target, find_blocks, loss_only
         self._is_module, self._options = isinstance(target, nn.Module), options
-        self._draws_as_eager = self._has_had_gradient = False
+        self._has_had_gradient = False
         self._generation, self._numbers = 0, itertools.count(1)
         self.lookout: Lookout | None = None
         self._make_entries()
@@ -93,12 +93,11 @@ class Caller:
     def _without_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A reentrant checkpoint or a cached loss runs this call again with gradients, for the same draws."""
         backend = self._options["backend"]
-        is_at_risk = backend.compiler == "inductor" and not self._draws_as_eager
+        is_at_risk = backend.compiler == "inductor" and not backend.draws_as_eager
         is_at_risk = is_at_risk and getattr(self._target, "training", dispatch.inside_custom_function())
         states = generators.states_for([*reachable((args, kwargs))]) if is_at_risk else []
-        result = _call(self._target, args, kwargs)
+        result = _enter(self._target, False, args, kwargs)
         if generators.have_moved(states):
-            self._draws_as_eager = True
             self._options = self._options | {"backend": replace(backend, draws_as_eager=True)}
             self._make_entries()
         return result
@@ -120,9 +119,10 @@ class Caller:
         try:
             with ExitStack() as stack:
                 stack.enter_context(dynamo.settings(limit, self._is_module, ignored, has_regions))
+                stack.enter_context(dynamo.leaving_uncompiled)
                 if not self._options.get("fullgraph"):
                     stack.enter_context(logs.unguarded_logs(even_empty=not self._is_module))
-                if self._draws_as_eager:
+                if self._options["backend"].draws_as_eager:
                     stack.enter_context(calling.eager_draws())
                 return self._entry(self._target, loss_only, args, kwargs)
         except dynamo.OutOfRecompiles as error:
@@ -159,14 +159,6 @@ class Caller:
                 "the budget to cover. Wrap the function that returns the loss, such as compute_loss or "
                 "training_step, and call backward() outside it."
             )
-
-
-def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (
-        dynamo.call_with_hooks(target, args, kwargs)
-        if isinstance(target, nn.Module)
-        else target(*args, **kwargs)
-    )
 
 
 def _enter(model: Any, loss_only: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -123,6 +123,11 @@ def footprint_of(
     return Footprint(forward, backward, flowing, fixed.total(), sharded, calls, tuple(stretches))
 
 
+def growth_of(ratios: Sequence[float], power: float = 2.0) -> float:
+    """The most that memory grows by as sizes grow by these ratios, if one of them may count to a power."""
+    return math.prod(ratios) * max(ratios, default=1.0) ** (power - 1)
+
+
 def forward_peak(event: Event, device: torch.device) -> int:
     """With no probe, a kernel may work in a buffer as large as its result."""
     heights = (

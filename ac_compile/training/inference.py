@@ -12,7 +12,7 @@ from ..eager import generators
 from ..eager.invocation import find
 from ..joint import rounded
 from ._torch.kept import Kept
-from .footprint import forward_peak
+from .footprint import forward_peak, growth_of
 from .spared import versions_of
 from .survey import Survey
 
@@ -31,7 +31,7 @@ class InferenceGraph:
         if (key := tuple(rounded(size, RUNGS) for size in sizes)) in self._measured:
             results, (then, peak) = self.compiled(*args), self._measured[key]
             ratios = [max(size / old, 1) for size, old in set(zip(sizes, then, strict=True))]
-            peak = math.ceil(peak * math.prod(ratios) * max(ratios, default=1))
+            peak = math.ceil(peak * growth_of(ratios))
         else:
             results, peak = self._measure(Survey(survey.device), args)
             self._measured[key] = sizes, peak
@@ -44,9 +44,8 @@ class InferenceGraph:
             self.kept.module.forward if self._is_fused else self.compiled, *args
         )
         peak = max(forward_peak(event, survey.device) for event in survey.events)
-        peak += 2 * sum(
-            survey.bytes_of(state) for _, state in states
-        )  # And those that they are compared with.
+        # The generators' states, and those that they are compared with.
+        peak += 2 * sum(survey.bytes_of(state) for _, state in states)
         # Inductor draws in its own way, so the compiled graph has the last word where it can run again.
         if generators.have_moved(states) and versions_of(args) == versions:
             del results

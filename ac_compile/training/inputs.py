@@ -23,13 +23,15 @@ class Inputs:
 
     @classmethod
     def of(cls, args: Any, kwargs: dict[str, Any], modes: Hashable, has_switches: bool) -> Inputs:
-        values = _flat((args, kwargs))
+        values = [leaf for value in (*args, *kwargs.values()) for leaf in _flat(value)]
         sizes = (size for value in values if _is_dense(value) for size in value.shape)
         return cls((modes, tuple(kwargs), tuple(_kind_of(x, has_switches) for x in values)), tuple(sizes))
 
 
 def _flat(value: Any) -> list[Any]:
     """A tokenizer's batch is a Mapping that pytree does not know."""
+    if isinstance(value, torch.Tensor):  # Most arguments are, and pytree is slow to say so.
+        return [value]
     parts = (_flat(dict(leaf)) if isinstance(leaf, Mapping) else [leaf] for leaf in leaves(value))
     return [leaf for part in parts for leaf in part]
 

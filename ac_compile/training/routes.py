@@ -15,7 +15,7 @@ from ..graph import Code
 from ..graph.ranges import RUNGS
 from ..joint import rounded
 from .assigning import Assignment, GraphCall, fastest_within, middling_costs
-from .footprint import Footprint
+from .footprint import Footprint, growth_of
 from .sharing import Surroundings, step_peak
 
 # A plan made for more than this many times a batch's rounded size recomputes too much for it.
@@ -96,7 +96,7 @@ class Route:
 
     @property
     def around(self) -> Surroundings:
-        growth = math.prod(self._ratios()) * max(self._ratios(), default=1.0) ** (self.power - 1)
+        growth = growth_of(self._ratios(), self.power)
         return self.footprint.surroundings(max(growth, self.headroom * self.is_roomy), range(self.repeated))
 
     @property

@@ -47,6 +47,16 @@ def test_one_long_sequence_builds_no_mask(kind, budget, in_blocks):
     torch.testing.assert_close(found, expected)
 
 
+def test_mask_code_that_ran_eagerly_can_still_be_compiled_by_the_user():
+    model, graphs = llama(layers=1)[0].train(), []
+    ac_compile.compile(model, blocks=model.model.layers, **EXACT)(**batch_of("plain", 8))
+    build = torch.compile(
+        hf.masking_utils.create_causal_mask, backend=lambda graph, _: graphs.append(graph) or graph.forward
+    )
+    build(model.config, torch.zeros(1, 8, 4), batch_of("hole", 8)["attention_mask"], past_key_values=None)
+    assert graphs
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kinds", [["plain", "right", "plain", "hole"], ["packed", "one document", "packed"]])
 def test_padded_and_packed_batches_stay_right_in_any_order(kinds):

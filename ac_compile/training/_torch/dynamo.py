@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from types import CodeType, SimpleNamespace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CodeType
 from typing import Any, NoReturn, TypeVar
 from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
-from torch._dynamo import config, convert_frame
+from torch._dynamo import config
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import FailOnRecompileLimitHit, SkipFrame
 from torch._guards import CompileContext, TracingContext
 
-from ...eager import dispatch
+from .lasting import WhileNeeded
 
 F = TypeVar("F", bound=Callable[..., Any])
 OutOfRecompiles = FailOnRecompileLimitHit
+_left_uncompiled: set[CodeType] = set()
 
 
 def redirect_calls(module: nn.Module, call: Callable[..., Any]) -> None:
@@ -99,10 +100,26 @@ def is_last_recompile() -> bool:
 
 
 def leave_uncompiled(is_wanted: Callable[[CodeType], bool]) -> None:
-    """Of the functions traced in this frame. Like a frame that Dynamo skips, it lasts until a reset."""
-    for code in filter(is_wanted, TracingContext.get().traced_code):
-        convert_frame.input_codes.add(code)
-        dispatch.runs_uncompiled(SimpleNamespace(__code__=code))  # type: ignore[type-var]
+    """Of the functions traced in this frame. It holds, now and later, inside `leaving_uncompiled`."""
+    codes = set(filter(is_wanted, TracingContext.get().traced_code))
+    _left_uncompiled.update(codes)
+    _treat(codes, eval_frame._FrameAction.SKIP)
+
+
+@WhileNeeded
+@contextmanager
+def leaving_uncompiled() -> Iterator[None]:
+    """Dynamo marks the code itself, so the user's own `torch.compile` would skip it too."""
+    _treat(_left_uncompiled, eval_frame._FrameAction.SKIP)
+    try:
+        yield
+    finally:
+        _treat(_left_uncompiled, eval_frame._FrameAction.DEFAULT)
+
+
+def _treat(codes: set[CodeType], action: Any) -> None:
+    for code in tuple(codes):
+        eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(action, action))
 
 
 def skip_frame(reason: str) -> NoReturn:

@@ -6,9 +6,8 @@ frame, with the model inlined in it, again in every step. Here that `append` is 
 
 from __future__ import annotations
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import BuiltinMethodType
@@ -19,32 +18,28 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import UnknownVariable
 
 from ...joint import leaves
+from .lasting import WhileNeeded
 
 _LISTS, _GROWING = (list, deque), ("append", "extend")
 _even_empty: ContextVar[bool | None] = ContextVar("ac_compile_logs", default=None)
-_lock = threading.Lock()
-_originals: list[Callable[..., Any]] = []
-"""The method as it was, once for each call that is running."""
 
 
 @contextmanager
 def unguarded_logs(even_empty: bool) -> Iterator[None]:
     """With `even_empty`, an empty list outside any module is taken for a log, which saves one compilation."""
     token = _even_empty.set(even_empty)
-    with _lock:
-        _originals.append(_originals[0] if _originals else VariableBuilder.__call__)
-        VariableBuilder.__call__ = _building(_originals[0])  # type: ignore[method-assign]
     try:
-        yield
+        with _logs_are_opaque:
+            yield
     finally:
         _even_empty.reset(token)
-        with _lock:
-            original = _originals.pop()
-            if not _originals:
-                VariableBuilder.__call__ = original  # type: ignore[method-assign]
 
 
-def _building(original: Callable[..., Any]) -> Callable[..., Any]:
+@WhileNeeded
+@contextmanager
+def _logs_are_opaque() -> Iterator[None]:
+    original = VariableBuilder.__call__
+
     def build(builder: Any, value: Any) -> Any:
         if _even_empty.get() is not None and (
             _is_append(value) or _is_log(value, builder.source, builder.tx.output)
@@ -52,7 +47,11 @@ def _building(original: Callable[..., Any]) -> Callable[..., Any]:
             return _Opaque(source=builder.source)
         return original(builder, value)
 
-    return build
+    VariableBuilder.__call__ = build  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        VariableBuilder.__call__ = original  # type: ignore[method-assign]
 
 
 class _Opaque(UnknownVariable):
