@@ -1,4 +1,4 @@
-"""Runs many random programs through the properties of test/test_random_programs.py.
+"""Runs many different random programs through the properties of test/test_random_programs.py.
 
 By default they are programs on a batch, with tiling on: compared with eager's gradients and peak.
 With --bitwise they are programs that write and draw, with aot_eager: equal to eager bit for bit.
@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import argparse
 import gc
+import itertools
 import multiprocessing
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -22,48 +24,59 @@ import batch_programs
 import properties
 from programs import programs
 
+DRAWS_PER_SEED = 50
+"""Later draws from one seed are mostly small changes to earlier ones."""
+BATCH = 10
 
-def run_batch(number: int, options: argparse.Namespace) -> tuple[int, list[str]]:
+
+def distinct(arguments: st.SearchStrategy[tuple], count: int, first_seed: int) -> list[tuple]:
+    """Hypothesis favours simple programs, so over many seeds it draws some again and again."""
+    found: dict[str, tuple] = {}
+
+    def note(drawn: tuple) -> None:
+        found.setdefault(repr(drawn), drawn)
+
+    briefly = properties.quick(DRAWS_PER_SEED, phases=[Phase.generate])
+    for number in itertools.count(first_seed):
+        seed(number)(briefly(given(arguments)(note)))()
+        if len(found) >= count:
+            break
+    return list(found.values())[:count]
+
+
+def run_batch(check: Callable[..., object], batch: list[tuple]) -> tuple[int, list[str]]:
     """How many programs ran, and a line for each that failed."""
     torch.set_num_threads(1)
-    if options.bitwise:
-        check = partial(properties.check, device=options.device)
-        arguments = st.tuples(programs, properties.budgets, st.booleans())
-    else:
-        check, arguments = batch_programs.check, st.tuples(batch_programs.cases, st.just(options.compiler))
-    results: list[str] = []
-
-    @seed(number)
-    @properties.quick(options.batch, phases=[Phase.generate])
-    @given(arguments)
-    def run(drawn: tuple) -> None:
+    failures = []
+    for drawn in batch:
         try:
             check(*drawn)
-            results.append("")
         except Exception as error:
-            results.append(f"check{drawn}\n  {type(error).__name__}: {str(error)[:300]}")
-        if len(results) == 1:
-            gc.collect()
-            gc.freeze()  # Each measurement collects garbage first, and torch alone is a million objects.
-
-    run()
-    return len(results), [*filter(None, results)]
+            failures.append(f"check{drawn}\n  {type(error).__name__}: {str(error)[:300]}")
+    gc.collect()
+    gc.freeze()  # Each measurement collects garbage first, and torch alone is a million objects.
+    return len(batch), failures
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=5000)
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--batch", type=int, default=50, help="programs from each seed")
     parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument("--compiler", default="aot_eager", choices=["aot_eager", "inductor"])
     parser.add_argument("--bitwise", action="store_true")
     parser.add_argument("--device", default="cpu", help="for --bitwise")
     options = parser.parse_args()
+    if options.bitwise:
+        check = partial(properties.check, device=options.device)
+        arguments = st.tuples(programs, properties.budgets, st.booleans())
+    else:
+        check, arguments = batch_programs.check, st.tuples(batch_programs.cases, st.just(options.compiler))
+    drawn = distinct(arguments, options.programs, options.seed)
+    batches = [drawn[start : start + BATCH] for start in range(0, len(drawn), BATCH)]
     ran = failed = 0
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        seeds = range(options.seed, options.seed - (-options.programs // options.batch))
-        for count, failures in pool.imap_unordered(partial(run_batch, options=options), seeds):
+        for count, failures in pool.imap_unordered(partial(run_batch, check), batches):
             ran, failed = ran + count, failed + len(failures)
             print(*failures, f"{ran} programs, {failed} failed", sep="\n", flush=True)
     return bool(failed)
