@@ -83,10 +83,19 @@ class Builder:
     def permute(self, node: fx.Node, order: list[int]) -> fx.Node:
         return node if order == sorted(order) else self.call(aten.permute.default, node, order)
 
+    def unpermute(self, node: fx.Node, order: list[int]) -> fx.Node:
+        return self.permute(node, [*map(order.index, range(len(order)))])
+
     def contiguous(self, node: fx.Node) -> fx.Node:
         if is_dense(value_of(node)):
             return node
         return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def dense(self, node: fx.Node, order: list[int]) -> fx.Node:
+        """With its elements side by side, and the dimensions in this order from the outermost."""
+        if is_dense(value_of(node), order):
+            return node
+        return self.unpermute(self.contiguous(self.permute(node, order)), order)
 
     def reshape(self, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
         if [*map(plain, shape_of(value_of(node)))] == [*map(plain, shape)]:

@@ -20,6 +20,8 @@ from .tiles import Tiles, with_size
 aten = torch.ops.aten
 _RESULT_SHAPES = ("size", "input_sizes")
 """Parameters that spell out the shape of the result."""
+_STATISTICS = ("mean", "rstd", "logsumexp")
+"""What a backward kernel has from its own forward. It takes that layout for granted, and ignores strides."""
 _PRODUCTS = {2: (aten.mm.default, aten.addmm.default), 3: (aten.bmm.default, aten.baddbmm.default)}
 _MATMULS = ("mm", "bmm", "addmm", "baddbmm")
 _MANY_TILES = 4
@@ -122,6 +124,8 @@ class _Unroller:
         changes: dict[str, Any] = {}
         for (name, place), operand in nodes.operands(node).items():
             piece = self._read(operand, slicing.inputs.get((name, place)), tile)
+            if name in _STATISTICS:
+                piece = self.builder.dense(piece, stride_order(value_of(operand)))
             if isinstance(given[name], list | tuple):
                 changes.setdefault(name, list(given[name]))[place] = piece
             else:
@@ -212,14 +216,10 @@ class _Unroller:
             axis = Axis(order.index(part.dim), part.outer, part.rows)
             length = shape_of(value)[part.dim]
             shape = with_size(shape_of(value_of(pieces[0])), axis.dim, length)
-            joined = self.tiles.join(self.builder, pieces, axis, shape)
-        else:
-            joined = self.builder.cast(self.totals[node][0], value.dtype)
-            if is_dense(value_of(joined), order):
-                return joined
-            joined = self.builder.permute(joined, order)
-        # Later views, and the caller, rely on the strides that the original had.
-        return self.builder.permute(self.builder.contiguous(joined), [*map(order.index, range(len(order)))])
+            joined = self.builder.contiguous(self.tiles.join(self.builder, pieces, axis, shape))
+            # Later views, and the caller, rely on the strides that the original had.
+            return self.builder.unpermute(joined, order)
+        return self.builder.dense(self.builder.cast(self.totals[node][0], value.dtype), order)
 
 
 def _wide(node: fx.Node) -> torch.dtype:

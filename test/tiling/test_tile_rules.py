@@ -1,5 +1,7 @@
 """Parts that the whole-graph tests cannot reach on a CPU, or only at one shape."""
 
+from dataclasses import replace
+
 import pytest
 import sympy
 import torch
@@ -47,6 +49,46 @@ def test_cuda_attention_is_tiled_unless_it_draws(kernel, chance):
     graph = (offered[-1].build() if offered else module).graph
     sizes = [node.args[0].meta["val"].shape[0] for node in graph.nodes if "scaled_dot_product" in node.name]
     assert sizes == [5, 5] if chance else (len(sizes) >= 4 and max(sizes) <= 3)
+
+
+def layer_norm(x, mean, rstd):
+    return aten.native_layer_norm_backward(
+        x.cos(), x, x.shape[-1:], mean, rstd, None, None, [True, False, False]
+    )[0]
+
+
+def flash_of_another_forward(x, sums, seed):
+    backward = aten._scaled_dot_product_flash_attention_backward
+    return sum(backward(x.cos(), x, x, x, x.sin(), sums, seed, seed, 64, 64, 0.0, False, seed, seed))
+
+
+def tiled_on_its_own(kernel, *inputs):
+    """The forward ran whole, so each tile of the backward reads a slice of its statistics."""
+
+    def program(x, *rest):
+        return [kernel(x.sin().cos().tanh().exp().sin().cos().tanh().exp(), *rest).square().sum()]
+
+    module = make_fx(program, tracing_mode="fake")(*inputs)
+    mildest = tiling.candidates(module, 1, size_of)[0]
+    # Among more tiles, small inputs are copied for another reason.
+    tiled = replace(mildest, recipe=replace(mildest.recipe, most_tiles=2)).build()
+    calls = [node for node in tiled.graph.nodes if "backward" in node.name]
+    assert len(calls) == 2 and calls[0].args[0].meta["val"].shape[1] < inputs[0].shape[1]
+    return program, tiled, calls
+
+
+@pytest.mark.usefixtures("small_tiles")
+def test_a_norm_tiled_along_the_sequence_reads_each_rows_own_statistics():
+    inputs = torch.randn(2, 64, 64), torch.randn(2, 64, 1), torch.rand(2, 64, 1)
+    program, tiled, _ = tiled_on_its_own(layer_norm, *inputs)
+    torch.testing.assert_close(tiled(*inputs), program(*inputs))
+
+
+@pytest.mark.usefixtures("small_tiles")
+def test_cuda_attention_tiled_along_the_heads_gets_its_sums_side_by_side():
+    inputs = (torch.empty(shape, device="meta") for shape in [(2, 16, 64, 16), (2, 16, 64), (2,)])
+    _, _, calls = tiled_on_its_own(flash_of_another_forward, *inputs)
+    assert all(call.args[5].meta["val"].is_contiguous() for call in calls)
 
 
 @pytest.mark.parametrize("counts", [(8,), (5,), (2, 4)])
