@@ -10,6 +10,7 @@ import argparse
 import gc
 import itertools
 import multiprocessing
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +28,8 @@ from programs import programs
 DRAWS_PER_SEED = 50
 """Later draws from one seed are mostly small changes to earlier ones."""
 BATCH = 10
+PATIENCE = 300
+"""Seconds of processor time for one program. torch's symbolic sizes can grow exponentially in a chain."""
 
 
 def distinct(arguments: st.SearchStrategy[tuple], count: int, first_seed: int) -> list[tuple]:
@@ -44,15 +47,22 @@ def distinct(arguments: st.SearchStrategy[tuple], count: int, first_seed: int) -
     return list(found.values())[:count]
 
 
+def give_up(*_: object) -> None:
+    raise TimeoutError(f"it did not finish in {PATIENCE} s")
+
+
 def run_batch(check: Callable[..., object], batch: list[tuple]) -> tuple[int, list[str]]:
     """How many programs ran, and a line for each that failed."""
     torch.set_num_threads(1)
+    signal.signal(signal.SIGVTALRM, give_up)
     failures = []
     for drawn in batch:
+        signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE, PATIENCE)
         try:
             check(*drawn)
         except Exception as error:
             failures.append(f"check{drawn}\n  {type(error).__name__}: {str(error)[:300]}")
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     gc.collect()
     gc.freeze()  # Each measurement collects garbage first, and torch alone is a million objects.
     return len(batch), failures
