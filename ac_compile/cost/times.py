@@ -79,6 +79,12 @@ def loop_length(call: Call) -> int:
     return max([1, *(layout.numel for layout in visited)])
 
 
+def fused_loop_length(call: Call) -> int:
+    """Inductor writes a concatenation part by part, so equal parts share the loop that computes them."""
+    parts = {layout.numel for layout in call.inputs} if ops.is_concatenation(call.target) else set()
+    return max(parts.pop(), 1) if len(parts) == 1 else loop_length(call)
+
+
 def bytes_read(call: Call, tensor: torch.Tensor, sizes: Sizes) -> int:
     size = Layout.of(tensor, sizes).nbytes
     return min(size, sum(result.nbytes for result in call.results)) if _is_table(call) else size

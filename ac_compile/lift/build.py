@@ -10,7 +10,7 @@ from torch import fx
 
 from ..cost.calls import Call
 from ..cost.devices import Profile, main_device, profile_of
-from ..cost.times import compute_seconds, inner_seconds, loop_length
+from ..cost.times import compute_seconds, fused_loop_length, inner_seconds
 from ..inductor import calling
 from ..inductor.fusion import is_elementwise, is_fusible
 from ..joint import Sizes, aot, fakes, ops
@@ -170,7 +170,7 @@ class _Builder:
             overwrites=overwrites,
             once=not repeats,
             required=facts.is_ordered(node) or not repeats,
-            loop=loop_length(call) if fusible else 0,
+            loop=fused_loop_length(call) if fusible else 0,
             cheap=facts.region_edges.isdisjoint((node, *results)) and self._is_cheap(node, reads),
             region=facts.inner_regions.get(node, 0),
             name=node.name,

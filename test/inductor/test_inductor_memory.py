@@ -64,3 +64,17 @@ def test_the_compiled_peak_is_the_planned_one(case):
         torch.testing.assert_close(found, torch.autograd.grad(step(*args), trained), rtol=1e-3, atol=1e-2)
     measured = measure_peak(lambda: torch.autograd.grad(compiled(*args), trained))
     assert measured <= 1.08 * ac_compile.explain(step, args).peak
+
+
+def test_the_halves_of_a_fused_projection_get_their_gradients_in_one_loop():
+    def step(x, both, down):
+        gate, up = (x @ both).chunk(2, -1)
+        return ((F.silu(gate) * up) @ down).sum()
+
+    x, trained = torch.randn(2048, 4), (leaf(4, 256), leaf(128, 4))
+    compiled = torch.compile(step, backend=ac_compile.backend("min", tiling=False))
+    found, expected = (torch.autograd.grad(run(x, *trained), trained) for run in (compiled, step))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-1)
+    half = 2048 * 128 * 4
+    # The projection, the product's gradient, and the projection's.
+    assert measure_peak(lambda: torch.autograd.grad(compiled(x, *trained), trained)) < 5.1 * half
