@@ -106,9 +106,11 @@ def region(rules: Rules) -> Iterator[None]:
         yield
 
 
-def tape_region(on_save: Callable[[Tensor], None]) -> contextlib.AbstractContextManager[None]:
-    """For code whose author asked for no repeats: only torch's own operators, outside custom Functions."""
-    return region(Rules(_may_have_state, on_save=on_save))
+def tape_region(
+    on_save: Callable[[Tensor], None], is_asked_for: bool
+) -> contextlib.AbstractContextManager[None]:
+    """If the code's author asked for no repeats: only torch's own operators, outside custom Functions."""
+    return region(Rules(None if is_asked_for else _may_have_state, on_save=on_save))
 
 
 def _may_have_state(op: Any, /, *args: Any, **kwargs: Any) -> bool:

@@ -16,12 +16,11 @@ from ..eager import dispatch, generators
 from ..graph import with_own_cache
 from ..inductor import calling
 from ._torch import dynamo, logs, watching
-from .frames import BLOCK_FRAME, MODEL_FRAME
 from .huggingface import Layers
 from .lookout import Lookout
 from .outputs import only_loss
 from .run import TrainingRun
-from .stand_ins import ORIGINAL, Apart, Scope, scope
+from .stand_ins import MODEL_FRAME, ORIGINAL, Apart, Scope, block_frame, note_break, scope
 from .step import current
 from .survey import reachable
 from .untraced import mark_untraced
@@ -110,8 +109,9 @@ class Caller:
         layers = self._layers
         ignored, has_regions = layers.bring_into_sight(has_budget)
         checkpointed = lambda: set(map(type, layers.checkpointed()))  # noqa: E731
+        number = next(self._numbers)
         token = scope.set(
-            Scope(has_budget, self._block_entries, checkpointed, self._is_module, next(self._numbers))
+            Scope(has_budget, self._block_entries, checkpointed, self._is_module, number, self._mark)
         )
         # Blocks may each need a graph, say for their index into a cache, and share their code.
         limit = max(self._block_count, 1)
@@ -137,17 +137,21 @@ class Caller:
     def _prepare(self, modules: list[nn.Module]) -> None:
         inner = [module for module in modules if module is not self._target]
         blocks = self._find_blocks(inner) if self._find_blocks else []
-        if self.run.budget:
-            mark_untraced(modules)
         for block in blocks:
             Apart.install(block, "forward", kind=type(block))
             if type(block) not in self._block_entries:
-                entry = with_own_cache(_enter_block, BLOCK_FRAME)
-                is_strict = self._options.get("fullgraph")
+                entry, is_strict = block_frame(), self._options.get("fullgraph")
                 self._block_entries[type(block)] = (
                     torch.compile(entry, **self._options) if is_strict else entry
                 )
         self._layers, self._block_count = Layers(modules), len(blocks)
+        self._is_marked = False
+
+    def _mark(self) -> None:
+        """A model that is one graph is left as it is."""
+        if self.run.budget and not self._is_marked:
+            mark_untraced(self.run.models.roots)
+            self._is_marked = True
 
     def _require_gradient(self, result: Any) -> None:
         roots = self.run.models.roots
@@ -163,12 +167,14 @@ class Caller:
 
 def _enter(model: Any, loss_only: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo's module paths begin with this argument, and plans leave out one that is named `model`."""
-    if isinstance(model, nn.Module):
-        result = dynamo.call_with_hooks(model, args, kwargs)
-    else:
-        result = model(*args, **kwargs)
+    result = _call(model, args, kwargs)
     return only_loss(result) if loss_only else result
 
 
-def _enter_block(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return forward(*args, **kwargs)
+@dynamo.never_a_frame
+def _call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        note_break()
+    if isinstance(model, nn.Module):
+        return dynamo.call_with_hooks(model, args, kwargs)
+    return model(*args, **kwargs)

@@ -19,24 +19,13 @@ from ..cost.devices import profile_of
 from ..cost.scratch import Probe, probe_roughly
 from .sharded import Sharding
 from .sharing import Surroundings
+from .stretches import Stretch
 from .survey import Event, Flow, Survey
 
 # The caller's loss and its gradient, which are held all through the backward.
 SCALARS, SCALAR_BYTES = 4, 8
 FORMULA_TEMPORARIES = 2
 """Tensors the size of its result that an operator's backward is allowed, if it was not probed."""
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """The events of one call of untraced code, which can be repeated."""
-
-    start: int
-    stop: int
-    saved: int
-    """The bytes that it holds for the backward, unless it is repeated."""
-    copied: int
-    """The bytes that a repeat takes beyond those of the first run."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +53,8 @@ class Footprint:
     def surroundings(self, growth: float = 1.0, repeated: Collection[int] = ()) -> Surroundings:
         """`repeated` has the numbers of the stretches that are repeated."""
         forward, backward = self.forward.copy(), self.backward.copy()
-        for stretch in map(self.stretches.__getitem__, repeated):
-            start, last = stretch.start, stretch.stop - 1
-            # Its backward begins by running all of it again.
-            backward[last] = max(backward[last], forward[start : last + 1].max() + self.flowing[last])
-            backward[start : last + 1] += stretch.copied
-            forward[stretch.stop :] -= stretch.saved
-            backward[stretch.stop :] -= stretch.saved
+        for number in repeated:
+            self.stretches[number].repeat(forward, backward, self.flowing)
         total = np.ceil(np.maximum(forward * growth, backward * growth + self.gradients)) + self.sharded
         gaps = zip((-1, *self.calls), (*self.calls, len(total)), strict=True)
         return Surroundings(
@@ -102,6 +86,8 @@ def footprint_of(
         for parameter in set(event.parameters):
             parameters.setdefault(parameter, []).append(at)
     arriving = [0] * len(events)
+    for flow in _shared(flows, events):
+        del flows[flow]
     for flow, readers in flows.items():
         growing.add_gradient(flow.born, readers, flow.nbytes, flow.nbytes)
         arriving[flow.born] += flow.nbytes * (flow.born >= 0)
@@ -141,6 +127,33 @@ def _probe(call: Call | None, device: torch.device) -> Probe | None:
     return None if call is None else probe_roughly(call, device)
 
 
+def _is_sum(event: Event) -> bool:
+    """Of two tensors like its result. It hands both the gradient that it is given."""
+    call = event.moments[0][2] if event.kind == "operator" and len(event.flows) == 2 else None
+    if call is None or call.target is not torch.ops.aten.add.Tensor or call.kwargs:
+        return False
+    return len({(layout.shape, layout.dtype) for layout in (*call.inputs, *call.results)}) == 1
+
+
+def _shared(flows: Mapping[Flow, list[int]], events: Sequence[Event]) -> set[Flow]:
+    """The gradients of residual branches, each of which is the tensor that its skip connection holds."""
+    found = set()
+    for at, event in enumerate(events):
+        if not _is_sum(event):
+            continue
+        skip, flow = sorted(event.flows, key=lambda each: each.born)
+        *earlier, last = flows[skip]
+        while last == at and len(flows[flow]) == 1 and flow.nbytes == skip.nbytes:
+            if max([skip.born, *earlier]) >= flow.born:
+                break
+            found.add(flow)
+            maker = events[flow.born]
+            if maker.kind != "operator" or len(maker.flows) != 1 or not maker.is_view:
+                break
+            (flow,) = maker.flows
+    return found
+
+
 def _reads_its_results(event: Event, device: torch.device) -> bool:
     """In its backward. If not, whatever saved them has let go by then."""
     found = _probe(event.moments[0][2], device) if event.kind == "operator" else None
@@ -162,6 +175,8 @@ def _backward(
         if seen is None and (appetite := appetites.get(type(event.node()))):
             seen = math.ceil(appetite * passing)
         return arriving + (max(passing, event.repeated) + flowing if seen is None else max(seen - trained, 0))
+    if _is_sum(event):
+        return arriving + event.repeated
     _, made, call = event.moments[0]
     if (found := _probe(call, device)) and found.backward is not None:
         return arriving + max(found.backward - trained, flowing) + event.repeated

@@ -20,10 +20,9 @@ from ._torch.kept import Kept
 from .assigning import admitted
 from .graphs import StepGraph
 from .inference import InferenceGraph
-from .stand_ins import scope
+from .stand_ins import BLOCK_FRAME, MODEL_FRAME, scope
 from .step import current
 
-MODEL_FRAME, BLOCK_FRAME = "ac_compile_model", "ac_compile_block"
 MOST_IN_A_ROW, MOST_IN_A_ROW_IF_DYNAMIC = 3, 5
 """Calls in which a frame is compiled to the same graph. Its guards are then on a counter, not sizes."""
 _last_compiled: weakref.WeakKeyDictionary[types.CodeType, tuple[int, int, int]] = weakref.WeakKeyDictionary()

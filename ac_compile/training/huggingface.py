@@ -75,9 +75,16 @@ def layers_in_sight(model: nn.Module, has_budget: bool) -> Iterator[None]:
             vars(layer)[_CHECKPOINT] = function
 
 
+def is_checkpointed(layer: nn.Module | None = None) -> bool:
+    """Whether the budget has replaced a checkpoint around the running code, or in `layer`'s forward."""
+    if layer is not None and getattr(layer, "gradient_checkpointing", False) and layer.training:
+        return isinstance(vars(layer).get(_CHECKPOINT), _Checkpoint)
+    return dispatch.frame_running(_Checkpoint.__call__.__code__) is not None
+
+
 def permit_custom_repeats(module: fx.GraphModule, checkpointed: set[type]) -> None:
     """A checkpointed layer would run its custom ops twice, so a plan may. Transformers' own have no state."""
-    is_inside = dispatch.frame_running(_Checkpoint.__call__.__code__) is not None
+    is_inside = is_checkpointed()
     for node in module.graph.nodes:
         owners = (kind for _, kind in node.meta.get("nn_module_stack", {}).values())
         if is_inside or not checkpointed.isdisjoint(owners) or str(node.target).startswith("transformers."):

@@ -41,6 +41,8 @@ class OpenStep:
     served_by: Route | None = None
     is_running: bool = True
     is_over: bool = False
+    is_superseded: bool = False
+    """Later steps run its broken blocks the other way, so it foretells nothing."""
 
 
 class Judge:
@@ -126,14 +128,19 @@ class Judge:
     def _error_or_warning(self, opened: OpenStep, is_in_time: bool) -> BudgetError | None:
         """A step that nothing foretold is refused. A run that is under way is told, and goes on."""
         step = opened.step
-        assert step.outcome is not None
-        if not (error := self.verdict(step.outcome, opened.allowance)):
+        assert step.outcome is not None and step.breaks is not None
+        if opened.is_superseded or not (error := self.verdict(step.outcome, opened.allowance)):
+            return None
+        limit = opened.allowance.limit if opened.allowance else step.outcome.limit or 0
+        if (untraced := step.breaks.other_way(step.outcome.peak - limit)) is not None:
+            opened.routes.start_again(untraced)
+            opened.is_superseded = True
+            self._warn_of_excess(step.outcome.peak, limit, "Dynamo cannot trace its blocks whole")
             return None
         if is_in_time or (step.routes and all(r.may_refuse and not r.has_room for r in step.routes)):
             return error
         opened.is_over = True
-        limit = opened.allowance.limit if opened.allowance else step.outcome.limit
-        self._warn_of_excess(step.outcome.peak, limit or 0, _cause(step))
+        self._warn_of_excess(step.outcome.peak, limit, _cause(step))
         return None
 
     def vet(self, allowance: Allowance | None, call: GraphCall, code: Code, footprint: Footprint) -> None:

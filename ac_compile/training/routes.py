@@ -41,6 +41,8 @@ class Route:
     headroom: float = 1.0
     may_refuse: bool = True
     """False if a step came upon it unawares. Its run has been going, so it is warned and not stopped."""
+    untraced: frozenset[int] = frozenset()
+    """The blocks that it keeps from Dynamo."""
     power: float = 2.0
     """Of one size, by which eager memory grows. Until two sizes have shown it, as attention's masks do."""
     is_wanted: bool = True
@@ -154,6 +156,8 @@ class Routes:
         self.varying: frozenset[int] = frozenset()
         self._known: list[Route] = []
         self._steps = 0
+        self.untraced: frozenset[int] | None = None
+        """The blocks that a new route keeps from Dynamo, once the first choice has passed the budget."""
         self.outcomes: dict[Hashable, tuple[Assignment, Route | None]] = {}
         """What steps have come to, by their survey's digest and their codes, and the route that served."""
 
@@ -168,7 +172,13 @@ class Routes:
         if len(found) < 2:
             return found
         looseness = {route: route.looseness(sizes) for route in found}
+        untraced = min(reversed(found), key=looseness.__getitem__).untraced
+        found = [route for route in found if route.untraced == untraced]
         return [r for r in found if all(looseness[r] <= looseness[o] for o in found if o.branch == r.branch)]
+
+    def start_again(self, untraced: frozenset[int]) -> None:
+        self.untraced, self._known = untraced, []
+        self.outcomes.clear()
 
     def knows(self, calls: Sequence[GraphCall]) -> bool:
         """Whether an earlier step ran these graphs."""

@@ -15,6 +15,7 @@ from typing import Any
 from ..budget import Budget, fits
 from ..recording import log, record
 from . import free_memory, ranks
+from .breaks import Breaks
 from .free_memory import Allowance
 from .inputs import Inputs
 from .judge import TOLERATED, Judge, OpenStep
@@ -99,6 +100,10 @@ class TrainingRun:
                 self._judge.refuse(errors[0])
         device = self.models.device
         step = Step(covering, Survey(device) if covering else Survey(device, self.models.notice))
+        untraced = covering[0].untraced if covering else routes.untraced or frozenset()
+        step.breaks = Breaks(
+            self.budget, allowance.limit if allowance else 0, untraced, routes.untraced is None
+        )
         step.vet = partial(self._judge.vet, allowance) if may_refuse else None
         step.on_rerun = partial(self._judge.check_rerun, weakref.ref(step))
         self._open.append(opened := OpenStep(step, routes, inputs.sizes, allowance))
@@ -131,14 +136,15 @@ class TrainingRun:
 
     def _learn(self, opened: OpenStep) -> None:
         step, routes = opened.step, opened.routes
+        if not step.breaks or opened.is_superseded:
+            return
         if opened.served_by:
             routes.note_need(opened.served_by)
         elif opened.footprint and step.survey and step.survey.device == self.models.refreshed().device:
             is_unawares = step.is_foreseen or len(step.forwards) > 1 or opened.is_over
             headroom = HEADROOM if step.is_foreseen and routes.knows(step.calls) else 1.0
-            route = Route(
-                opened.sizes, step.calls, opened.footprint, routes.varying, headroom, not is_unawares
-            )
+            recorded = opened.sizes, step.calls, opened.footprint, routes.varying
+            route = Route(*recorded, headroom, not is_unawares, step.breaks.untraced)
             routes.add(route, opened.is_over)
 
     def _allowance(self) -> Allowance | None:

@@ -16,8 +16,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..eager import dispatch
+from ..graph import with_own_cache
 from ._torch import dynamo
 
+MODEL_FRAME, BLOCK_FRAME = "ac_compile_model", "ac_compile_block"
 ORIGINAL = "ac_compile_original"
 """The attribute by which a wrapper that `compile` made is known."""
 
@@ -34,6 +37,8 @@ class Scope:
     is_strict: bool = True
     """Whether running out of recompiles is an error."""
     number: int = 0
+    on_break: Callable[[], None] = lambda: None
+    """Is called before a model runs that is not one graph."""
 
 
 scope: ContextVar[Scope | None] = ContextVar("ac_compile_scope", default=None)
@@ -45,6 +50,12 @@ def scope_has(what: str) -> bool:
     return bool(getattr(scope.get(), what, False))
 
 
+@dispatch.runs_uncompiled
+def note_break() -> None:
+    if calling := scope.get():
+        calling.on_break()
+
+
 class StandIn:
     original: Callable[..., Any]
 
@@ -53,8 +64,16 @@ class StandIn:
 
     @classmethod
     def install(cls, module: nn.Module, name: str, **state: Any) -> None:
-        if not isinstance(present := getattr(module, name), cls):
-            vars(module)[name] = cls(present, **state)
+        """Once, and beneath `Apart`, which has to be what a caller's graph stops at."""
+        holder: object = module
+        present = getattr(module, name)
+        if isinstance(present, Apart) and cls is not Apart:
+            holder, name, present = present, "original", present.original
+        inner = present
+        while isinstance(inner, StandIn) and type(inner) is not cls:
+            inner = inner.original
+        if type(inner) is not cls:
+            vars(holder)[name] = cls(present, **state)
 
     def __getattr__(self, name: str) -> Any:
         """As with `forward.enabled` under `checkpoint_module`."""
@@ -80,6 +99,15 @@ class Apart(StandIn):
             return _apart(self, args, kwargs) if scope_has("entries") else self.original(*args, **kwargs)
         entry = (calling := scope.get()) and calling.entries.get(self.kind)
         return entry(self.original, args, kwargs) if entry else self.original(*args, **kwargs)
+
+
+def block_frame() -> Callable[..., Any]:
+    """A function that calls a block, and in which equal blocks share their graphs."""
+    return with_own_cache(_enter_block, BLOCK_FRAME)
+
+
+def _enter_block(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
 
 
 @partial(torch.compiler.disable, recursive=False)

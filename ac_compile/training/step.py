@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 from ..graph import Code
 from .assigning import Assignment, GraphCall, admitted
-from .footprint import Footprint, Stretch
+from .breaks import Breaks
+from .footprint import Footprint
 from .graphs import StepGraph
 from .pending import Pending
 from .routes import Route, tightest
+from .stretches import Stretch, Trail
 from .survey import Survey
 
 current: ContextVar[Step | None] = ContextVar("ac_compile_step", default=None)
@@ -37,6 +39,7 @@ class Step:
         self.stretches: list[Stretch] = []
         self.repeated: list[int] = []
         """The numbers of the stretches that were repeated."""
+        self._given_up = 0
         self.forwards: list[Pending] = []
         self.may_overlap = False
         """Another forward may follow, so even a graph that ends this one should hold little."""
@@ -44,7 +47,13 @@ class Step:
         self.vet: Callable[[GraphCall, Code, Footprint], None] | None = None
         """May refuse a graph that is the whole step, before it runs."""
         self.on_rerun: Callable[[int, Code], None] = lambda *_: None
+        self.breaks: Breaks | None = None
         self.outcome: Assignment | None = None
+
+    @property
+    def eager_bytes(self) -> int:
+        """What eager code holds now."""
+        return self.survey.live - self._given_up if self.survey else 0
 
     def run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
         return self.survey.watcher.ignoring(self._run, graph, args) if self.survey else self._run(graph, args)
@@ -58,27 +67,25 @@ class Step:
         """Untraced code is repeated unless every route has room for what it saves."""
         survey, number = self.survey, len(self.stretches)
         assert survey is not None
-        start, before, held, copied = len(survey.events), survey.live, len(survey.held), survey.copied
-        repeats = shares is None or not self.routes or any(route.repeats(number) for route in self.routes)
-        if repeats:
-            survey.is_repeatable = True
-            try:
-                result = repeating(survey.pin)
-            finally:
-                survey.is_repeatable = False
-        else:
+        start, before = len(survey.events), survey.live
+        if shares is not None and self.routes and not any(route.repeats(number) for route in self.routes):
             result = plainly()
+            saved, copied = (round(share * max(survey.live - before, 1)) for share in shares)
+            if len(survey.events) > start:
+                self.stretches.append(Stretch.at_once(start, len(survey.events), saved, copied))
+            return result, shares
+        survey.trail = trail = Trail(start)
+        try:
+            result = repeating(survey.note_saved)
+        finally:
+            survey.trail = None
+        if len(survey.events) == start:
+            return result, Shares(0, 0)
+        self.stretches.append(stretch := trail.stretch(len(survey.events)))
+        self.repeated.append(number)
+        self._given_up += stretch.saved
         grown = max(survey.live - before, 1)
-        if repeats:
-            saved = sum(
-                block.nbytes for block in survey.held[held:] if block.born >= start and block.pinned_at
-            )
-            shares = Shares(saved / grown, (survey.copied - copied) / grown)
-        assert shares is not None
-        if len(survey.events) > start:
-            self.stretches.append(Stretch(start, len(survey.events), *(round(x * grown) for x in shares)))
-            self.repeated += [number] * repeats
-        return result, shares
+        return result, Shares(stretch.saved / grown, trail.copied / grown)
 
     def _run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
         call, survey = GraphCall(graph, graph.caps_of(args)), self.survey
@@ -99,8 +106,7 @@ class Step:
         return results
 
     def _narrow(self, call: GraphCall) -> None:
-        at = len(self.calls)
-        live = self.survey.live - sum(self.stretches[n].saved for n in self.repeated) if self.survey else 0
+        at, live = len(self.calls), self.eager_bytes
         self.routes = tightest([route for route in self.routes if route.expects(at, call, live)], at)
 
     def _code(self, call: GraphCall) -> Code:

@@ -23,11 +23,14 @@ from ..cost.devices import profile_of
 from ..eager import dispatch, tensors
 from ..eager.invocation import find
 from ._torch import parallel, watching
+from .stretches import Trail
 
 MOST_OBJECTS = 10_000
 """That are searched for tensors. An argument may lead to a whole data set."""
 WORTH_PROBING = 2**15
 """Bytes. A smaller operator's temporaries are guessed, as learning them would take longer than it runs."""
+SCALING, WRAPPED_NUMBER = (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor), 8
+"""Autograd saves a Python factor as a tensor of this many bytes, which no operator has made."""
 
 
 @dataclass(slots=True, eq=False)
@@ -71,6 +74,7 @@ class Event:
     """What an eager checkpoint around it holds by then, when it runs again."""
     node: Callable[[], Any] = lambda: None
     """A custom Function's."""
+    is_view: bool = False
     is_watched: bool = False
     backward: int | None = None
     """What that Function's backward allocates, once it has been seen."""
@@ -93,10 +97,8 @@ class Survey:
         self.settled: list[tuple[Block, int]] = []
         """What was held as the last forward ended, each with the first event whose backward may need it."""
         self.live_at_end = 0
-        self.is_repeatable = False
-        """Inside a stretch that will be made again."""
-        self.copied = 0
-        """Bytes that such stretches have overwritten after saving them, which their repeats must copy."""
+        self.trail: Trail | None = None
+        """Of the stretch that is running, if it will be made again."""
         self._flows: dict[int, Flow] = {}
 
     def graph(
@@ -108,8 +110,8 @@ class Survey:
     ) -> None:
         """`state` is memory that no operator made, and that is held for the backward."""
         self.events.append(event := Event("graph", self.live, parameters=list(parameters)))
-        for tensor in activations:
-            self.pin(tensor, len(self.events) - 1)
+        for block in self._blocks_of(activations):
+            block.pinned_at = block.pinned_at or len(self.events) - 1
         self._hold(state)
         self._note(event, activations, find(Tensor, outputs), is_eager=False)
         event.moments.append((self.live, 0, None))
@@ -120,17 +122,18 @@ class Survey:
         self._note(event, [], find(Tensor, outputs), given=inputs)
         event.moments.append((max(event.before + peak, self.live), 0, None))
 
-    def pin(self, tensor: Tensor, at: int | None = None) -> None:
-        """With no `at`, as if autograd had saved it."""
-        for storage in self._storages([tensor]):
-            if (block := self.blocks.get(id(storage))) and block.pinned_at is None:
-                block.pinned_at = block.born if at is None else at
+    def note_saved(self, tensor: Tensor) -> None:
+        """By autograd, inside a stretch. It counts as held, whatever has been saved in its place."""
+        assert self.trail is not None
+        # An operator's inputs are saved before it runs, and an in-place one may clone first.
+        asked_at, self.trail.is_tape = len(self.events) + 1, watching.saves_to_tape()
+        for block in self._blocks_of([tensor]):
+            block.pinned_at, self.trail.saves[block] = block.pinned_at or block.born, asked_at
 
     def leave(self, returned: Any, kept: Any) -> None:
         """Ends a forward. `kept` is whatever outlives it besides its result."""
-        for storage in self._storages(reachable((returned, kept))):
-            if block := self.blocks.get(id(storage)):
-                block.is_kept = True
+        for block in self._blocks_of(reachable((returned, kept))):
+            block.is_kept = True
         results = [tensor for tensor in reachable(returned) if tensor.requires_grad]
         has_loss = not all(tensor.dim() for tensor in results)
         for tensor in results:
@@ -144,6 +147,10 @@ class Survey:
     def bytes_of(self, tensor: Tensor) -> int:
         parts = (part for part in tensors.plain_parts(tensor) if part.device == self.device)
         return sum(self._allocated(part.numel() * part.element_size()) for part in parts)
+
+    def made_since(self, event: int, value: Any) -> int:
+        """The bytes that `value` leads to, of those that this event or a later one made."""
+        return sum(block.nbytes for block in set(self._blocks_of(reachable(value))) if block.born >= event)
 
     def _hold(self, nbytes: int) -> None:
         if nbytes:
@@ -161,26 +168,32 @@ class Survey:
             self.events.append(event := Event(kind, self.live))
         is_recorded = kind == "function" or torch.is_grad_enabled()
         sources = [tensor for tensor in inputs if tensor.requires_grad] if is_recorded else []
+        if sources and op in SCALING and not isinstance(args[1], Tensor) and self.device.type == "cpu":
+            self._hold(WRAPPED_NUMBER)
         made = self._note(event, sources, results, given=inputs)
+        event.is_view = getattr(op, "is_view", False)
         event.results = sum(map(self.bytes_of, results)) if sources else 0
         # An eager checkpoint runs its region again in the backward, and then keeps all of it.
         if kind == "function" and watching.inside_reentrant_checkpoint():
             event.repeated += made
-        elif not self.is_repeatable and watching.has_saved_tensor_hooks():
+        elif watching.has_saved_tensor_hooks() and not (self.trail and watching.saves_for_a_stretch()):
             event.repeated = last.repeated + made
-        if self.is_repeatable:
-            self._note_repeatable(op, args, results)
+        if self.trail:
+            self._extend(self.trail, op, inputs, results)
         is_large = not getattr(op, "is_view", True) and max(made, event.results) >= WORTH_PROBING
         is_plain = is_large and all(map(tensors.is_plain, (*inputs, *results)))
         call = Call.made(op, args, kwargs, results, torch.is_grad_enabled()) if is_plain else None
         event.moments.append((self.live, made, call))
 
-    def _note_repeatable(self, op: Any, args: Sequence[Any], results: list[Tensor]) -> None:
+    def _extend(self, trail: Trail, op: Any, inputs: list[Tensor], results: list[Tensor]) -> None:
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-            self._hold(self.bytes_of(torch.get_rng_state()))
-        if args and results[0] is args[0] and watching.saves_to_tape():
-            written = (self.blocks.get(id(storage)) for storage in self._storages(results))
-            self.copied += sum(block.nbytes for block in written if block and block.pinned_at is not None)
+            self._hold(nbytes := self.bytes_of(torch.get_rng_state()))
+            trail.states += self.held[-1:] if nbytes else []
+        if not getattr(op, "is_view", False):
+            read, filled = self._blocks_of(inputs), self._blocks_of(results)
+            trail.operators.append((len(self.events) - 1, read, filled))
+        if inputs and results[0] is inputs[0] and watching.saves_to_tape():
+            trail.copied += sum(block.nbytes for block in self._blocks_of(results) if block.pinned_at)
 
     def _note(
         self,
@@ -223,6 +236,9 @@ class Survey:
                 maker.node = weakref.ref(tensor.grad_fn)
         return flow
 
+    def _blocks_of(self, values: Iterable[Tensor]) -> list[Block]:
+        return [block for storage in self._storages(values) if (block := self.blocks.get(id(storage)))]
+
     def _storages(self, values: Iterable[Tensor]) -> list[torch.UntypedStorage]:
         parts = (part for tensor in values for part in tensors.plain_parts(tensor))
         return [part.untyped_storage() for part in parts if part.device == self.device]
@@ -231,6 +247,8 @@ class Survey:
 @dispatch.runs_uncompiled
 def _release(owner: Callable[[], Survey | None], key: int, _: object) -> None:
     if (survey := owner()) and (block := survey.blocks.pop(key, None)):
+        if survey.trail:
+            survey.trail.freed[block] = len(survey.events)
         if block.pinned_at is not None or block.is_kept:
             survey.held.append(block)
         elif block.is_eager:

@@ -1,10 +1,12 @@
 """Code that Dynamo cannot trace: its memory is measured, and the tape repeats it when the budget asks."""
 
 import copy
+import random
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from training_kit import EXACT, WIDTH, Block, Stack, check_half, rows, train
 
@@ -51,7 +53,7 @@ def test_a_budget_that_checkpointing_meets_is_met(make):
     twin = copy.deepcopy(model)
     twin.checkpoints = True
     usual, expected = train(twin, batches)
-    budget = int(1.05 * max(usual))  # Eager memory is worked out from above, to within a few percent.
+    budget = max(usual)
     peaks, found = train(ac_compile.compile(model, budget, **EXACT), batches)
     assert max(peaks) <= budget
     torch.testing.assert_close(found, expected)
@@ -82,6 +84,40 @@ def test_the_floor_of_eager_code_is_close_to_its_peak(layer):
     floor = floor_of(model, batch)
     peaks, _ = train(ac_compile.compile(model, floor, **EXACT), [batch] * 2)
     assert 0.85 * floor < max(peaks) <= floor
+
+
+STEPS = [
+    lambda block, a, b: block.down(F.gelu(block.up(a))),
+    lambda block, a, b: a + block.down(block.up(b)[None])[0],
+    lambda block, a, b: block.down(torch.cat([a, b, a, b], 1)),
+    lambda block, a, b: block.up(a).sin().view(-1, 4, WIDTH).sum(1),
+    lambda block, a, b: (block.up(a) + block.up(b)).view(-1, 4, WIDTH).mean(1),
+    lambda block, a, b: a + b,
+    lambda block, a, b: a * b,
+    lambda block, a, b: a.tanh(),
+    lambda block, a, b: F.dropout(a, 0.2),
+    lambda block, a, b: F.layer_norm(a, (WIDTH,)),
+    lambda block, a, b: (a * 2).relu_(),
+    lambda block, a, b: a.clone().add_(b.sin()),
+    lambda block, a, b: a.t().contiguous().t() + b,
+]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_floor_of_a_random_repeated_block_is_not_below_its_peak(seed):
+    class Drawn(Block):
+        def forward(self, x):
+            values = [x]
+            for step, *places in program:
+                values.append(step(self, *(values[-1 - place % len(values)] for place in places)))
+            return (values[-1] + values[-2]).tanh() + x
+
+    draw = random.Random(seed)
+    program = [(draw.choice(STEPS), draw.choice([0, 0, 1, 2, 5]), draw.randrange(4)) for _ in range(8)]
+    model, batch = Hidden(), (rows().requires_grad_(),)
+    model.blocks = nn.ModuleList(Drawn() for _ in range(3))
+    floor = floor_of(model, batch)
+    assert train(ac_compile.compile(model, floor, **EXACT), [batch])[0][0] <= floor
 
 
 def test_what_the_tape_copies_is_counted():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,15 +67,21 @@ def saves_to_tape() -> bool:
     return hooks is not None and hooks[1] is saved.unpack
 
 
+def saves_for_a_stretch() -> bool:
+    """False inside a checkpoint that the stretch's own code has opened."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return saves_to_tape() or getattr(pack, "func", None) is _listening
+
+
 def also_on_save(listen: Callable[[torch.Tensor], None]) -> Any:
     """Saved-tensor hooks that tell `listen`, and then do as the present ones do."""
     pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch.autograd.graph.saved_tensors_hooks(partial(_listening, listen, pack), unpack)
 
-    def listening(tensor: torch.Tensor) -> Any:
-        listen(tensor)
-        return pack(tensor)
 
-    return torch.autograd.graph.saved_tensors_hooks(listening, unpack)
+def _listening(listen: Callable[[torch.Tensor], None], pack: Callable[..., Any], tensor: torch.Tensor) -> Any:
+    listen(tensor)
+    return pack(tensor)
 
 
 def inside_reentrant_checkpoint() -> bool:

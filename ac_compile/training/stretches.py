@@ -1,0 +1,139 @@
+"""The memory of untraced code that is repeated, worked out from the trail of one call.
+
+The tape is lazy. An operator runs again only when the backward reaches the first event that needs something
+of it, its trigger. So a layer's experts are there one at a time, where a checkpoint holds them all.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+NEVER = -1
+
+
+class Storage(Protocol):
+    born: int
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """The events of one call of untraced code. Its arrays have bytes for each, if it is repeated."""
+
+    start: int
+    stop: int
+    saved: int
+    """What it holds for the backward, unless it is repeated."""
+    triggers: np.ndarray
+    first: np.ndarray
+    """Held as the event first runs, less what a plain forward holds there."""
+    again: np.ndarray
+    """The same, as it runs again."""
+    backward: np.ndarray
+    """Held in its backward, less what a plain one holds."""
+
+    @classmethod
+    def at_once(cls, start: int, stop: int, saved: int, copied: int) -> Stretch:
+        """With no trail, its backward is taken to begin by running all of it again."""
+        copies = np.full(stop - start, copied)
+        return cls(start, stop, saved, np.full_like(copies, stop - 1), np.zeros_like(copies), copies, copies)
+
+    def repeat(self, forward: np.ndarray, backward: np.ndarray, flowing: np.ndarray) -> None:
+        """Changes a step's bytes at each event to what they are when this is repeated."""
+        own, runs = slice(self.start, self.stop), self.triggers != NEVER
+        backward[own] += self.backward
+        triggers = self.triggers[runs]
+        np.maximum.at(backward, triggers, (forward[own] + self.again)[runs] + flowing[triggers])
+        forward[own] += self.first
+        forward[self.stop :] -= self.saved
+        backward[self.stop :] -= self.saved
+
+
+@dataclass
+class Trail:
+    start: int
+    operators: list[tuple[int, Sequence[Storage], Sequence[Storage]]] = field(default_factory=list)
+    """The event, what it read, and what it made or wrote."""
+    saves: dict[Storage, int] = field(default_factory=dict)
+    """The last event whose backward may ask for it."""
+    freed: dict[Storage, int] = field(default_factory=dict)
+    """The first event after it was let go of."""
+    states: list[Storage] = field(default_factory=list)
+    """The generator's."""
+    copied: int = 0
+    """Bytes that were overwritten after they were saved, which the repeat must copy."""
+    is_tape: bool = True
+    """Otherwise it is torch's checkpoint, which runs the Python again, and all at once."""
+
+    def stretch(self, stop: int) -> Stretch:
+        triggers, made_at, read_until = self._triggers(stop)
+        freed = {storage: event for storage, event in self.freed.items() if storage.born >= self.start}
+        dropped = {storage for storage in freed if storage in self.saves}
+        kept = {storage for storage in (*read_until, *self.saves) if storage.born >= self.start} - {*freed}
+
+        def over(spans: Iterable[tuple[Storage, int, int]]) -> np.ndarray:
+            changes = np.zeros(stop - self.start + 1, np.int64)
+            for storage, first, end in spans:
+                changes[min(first, end) - self.start] += storage.nbytes
+                changes[end - self.start] -= storage.nbytes
+            return np.cumsum(changes[:-1])
+
+        absent = over((each, made_at.get(each, stop) + 1, stop) for each in dropped)
+        waiting = over(
+            (each, last, made_at[each] + 1)
+            for each, last in read_until.items()
+            if each in freed and each not in dropped and last < made_at.get(each, NEVER)
+        )
+        backward = waiting - absent + self.copied
+        # A Python variable may hold a tensor for longer than the tape does.
+        last_use = {each: event for event, read, filled in self.operators for each in (*read, *filled)}
+        unsaved = [each for each in freed if each not in dropped and each in last_use and self.is_tape]
+        idle = over((each, last_use[each] + 1, freed[each]) for each in unsaved)
+        so_far = over((each, each.born, stop) for each in (*dropped, *kept, *self.states))
+        at = np.maximum(triggers - self.start, 0)
+        again = backward[at] + so_far[at] - so_far - self._to_come(triggers, dropped, made_at) - idle
+        again += over(
+            (each, each.born, each.born + 1) for each in self.states
+        )  # The present one is put aside.
+        first = -over((each, freed[each], stop) for each in dropped)
+        return Stretch(
+            self.start, stop, sum(each.nbytes for each in dropped), triggers, first, again, backward
+        )
+
+    def _triggers(self, stop: int) -> tuple[np.ndarray, dict[Storage, int], dict[Storage, int]]:
+        """Each event's. For each storage, the highest that fills it, and the lowest that reads it."""
+        triggers = np.full(stop - self.start, NEVER)
+        needed = {
+            each: min(event, stop - 1) if self.is_tape else stop - 1 for each, event in self.saves.items()
+        }
+        made_at: dict[Storage, int] = {}
+        read_until: dict[Storage, int] = {}
+        for event, read, filled in reversed(self.operators):
+            trigger = max((needed.get(storage, NEVER) for storage in filled), default=NEVER)
+            if trigger < event:
+                continue
+            triggers[event - self.start] = max(triggers[event - self.start], trigger)
+            for storage in filled:
+                made_at[storage] = max(made_at.get(storage, NEVER), trigger)
+            for storage in read:
+                needed[storage] = max(needed.get(storage, NEVER), trigger)
+                read_until[storage] = min(read_until.get(storage, trigger), trigger)
+        return triggers, made_at, read_until
+
+    def _to_come(
+        self, triggers: np.ndarray, dropped: Collection[Storage], made_at: dict[Storage, int]
+    ) -> np.ndarray:
+        """For each event, the saved bytes that later events with the same trigger make."""
+        made, totals, found = Counter[int](), Counter[int](), np.zeros_like(triggers)
+        for storage in dropped:
+            if made_at.get(storage) == triggers[storage.born - self.start]:
+                made[storage.born - self.start] += storage.nbytes
+        for event, trigger in reversed(list(enumerate(triggers.tolist()))):
+            found[event] = totals[trigger]
+            totals[trigger] += made[event]
+        return found
