@@ -16,6 +16,7 @@ from ..eager import dispatch, generators
 from ..graph import with_own_cache
 from ..inductor import calling
 from ._torch import dynamo, logs, watching
+from .frames import seeing_whole_graphs
 from .huggingface import Layers
 from .lookout import Lookout
 from .outputs import only_loss
@@ -120,6 +121,7 @@ class Caller:
             with ExitStack() as stack:
                 stack.enter_context(dynamo.settings(limit, self._is_module, ignored, has_regions))
                 stack.enter_context(dynamo.leaving_uncompiled)
+                stack.enter_context(seeing_whole_graphs)
                 if not self._options.get("fullgraph"):
                     stack.enter_context(logs.unguarded_logs(even_empty=not self._is_module))
                 if self._options["backend"].draws_as_eager:

@@ -15,8 +15,9 @@ from ..eager import dispatch
 from ..graph import Setup
 from ..recording import record
 from . import huggingface, masks
-from ._torch import dynamo
+from ._torch import dynamo, parallel
 from ._torch.kept import Kept
+from ._torch.lasting import WhileNeeded
 from .assigning import admitted
 from .graphs import StepGraph
 from .inference import InferenceGraph
@@ -46,6 +47,15 @@ def compile_for_steps(
     if graph.first.has_backward:
         return partial(_run_training, graph)
     return partial(_run_inference, InferenceGraph(kept, graph.first.run, setup.target.fused))
+
+
+def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    if scope.get():
+        masks.drop_needless_masks(module, inputs)
+
+
+seeing_whole_graphs = WhileNeeded(partial(parallel.before_splitting, _prepare_whole))
+"""A mask is made in the first of DDP's parts, and read in all of them."""
 
 
 def _skip_if_restless(kept: Kept, call: int) -> None:

@@ -35,6 +35,7 @@ _HARMLESS = _POINTWISE | {
     "mod", "abs", "clamp", "flatten", "gather",
 }  # fmt: skip
 _MASK, _IS_CAUSAL = 3, 5  # Places among the attention's arguments.
+_TESTED = "ac_compile_masks_tested"
 
 
 class Pattern(enum.Enum):
@@ -51,6 +52,9 @@ class _Use:
 
 
 def drop_needless_masks(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    if module.meta.get(_TESTED):
+        return
+    module.meta[_TESTED] = True
     uses: dict[fx.Node, list[_Use]] = {}
     for mask, use in _masks(module):
         uses.setdefault(mask, []).append(use)

@@ -40,6 +40,7 @@ class Step:
         self.repeated: list[int] = []
         """The numbers of the stretches that were repeated."""
         self._given_up = 0
+        self.is_in_stretch = False
         self.forwards: list[Pending] = []
         self.may_overlap = False
         """Another forward may follow, so even a graph that ends this one should hold little."""

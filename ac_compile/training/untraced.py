@@ -39,8 +39,9 @@ class _Untraced(StandIn):
     @dispatch.runs_uncompiled
     def _is_a_stretch(self) -> bool:
         step = current.get()
-        is_watched = step is not None and step.survey is not None and torch.is_grad_enabled()
-        return is_watched and self.can_repeat and not watching.has_saved_tensor_hooks()
+        if step is None or step.survey is None or step.is_in_stretch:
+            return False
+        return self.can_repeat and torch.is_grad_enabled() and not watching.has_saved_tensor_hooks()
 
     @dispatch.runs_uncompiled
     def _is_checkpointed(self) -> bool:
@@ -51,6 +52,7 @@ class _Untraced(StandIn):
         step, plainly = current.get(), partial(self.original, *args, **kwargs)
         assert step is not None
         drawn = generators.states_for([*args, *kwargs.values()]) if self.shares is None else []
+        step.is_in_stretch = True
         try:
             result, shares = step.run_stretch(plainly, partial(self._repeating, args, kwargs), self.shares)
         except RuntimeError as error:
@@ -59,6 +61,8 @@ class _Untraced(StandIn):
             vars(self)["can_repeat"] = False
             generators.restore(drawn)
             return plainly()
+        finally:
+            step.is_in_stretch = False
         vars(self)["shares"] = shares
         return result
 

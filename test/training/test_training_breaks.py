@@ -143,3 +143,17 @@ def test_checkpointed_layers_go_back_to_pieces_for_a_budget_below_checkpointings
     assert sum("over the budget" in str(warning.message) for warning in heard) == 1
     assert max(peaks[1:]) <= budget
     torch.testing.assert_close(found, expected)
+
+
+def test_checkpointed_layers_that_are_whole_stay_compiled_and_share_a_graph():
+    class Whole(Checkpointing):
+        run = Block.forward
+
+    model = Stack(between=torch.compiler.disable(lambda x: x))
+    model.blocks = nn.ModuleList(Whole() for _ in range(20))
+    batches = [(rows(count=ROWS).requires_grad_(),)] * 2
+    _, expected = train(copy.deepcopy(model), batches)
+    with ac_compile.record_plans() as plans:
+        _, found = train(ac_compile.compile(model, "1GiB", **EXACT), batches)
+    assert all("runs 20 of the 20 graph calls" in plan.notes[-1] for plan in plans) and plans
+    torch.testing.assert_close(found, expected)

@@ -59,6 +59,21 @@ def test_a_budget_that_checkpointing_meets_is_met(make):
     torch.testing.assert_close(found, expected)
 
 
+def test_a_recurrent_layer_inside_a_repeated_block_is_part_of_that_block():
+    class Remembering(Block):
+        def __init__(self):
+            super().__init__()
+            self.memory = nn.LSTM(WIDTH, WIDTH)
+
+        def forward(self, x):
+            return super().forward(self.memory(x)[0])
+
+    model, batches = Hidden(), [(rows().view(16, -1, WIDTH),)] * 3
+    model.blocks = nn.ModuleList(Remembering() for _ in range(6))
+    peaks, budget = check_half(model, batches, share=0.7)
+    assert 0.75 * budget < peaks[1] == peaks[2]
+
+
 def test_only_as_much_is_repeated_as_the_budget_asks():
     peaks, budget = check_half(Hidden(depth=8), [(rows(),)] * 3, share=0.6)
     assert peaks[0] < 0.6 * budget < 0.75 * budget < peaks[1] == peaks[2]

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from tiny_transformers import VOCABULARY, hf, llama
+from torch import distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from training_kit import EXACT, train
@@ -44,6 +45,26 @@ def test_one_long_sequence_builds_no_mask(kind, budget, in_blocks):
     blocks = model.model.layers if in_blocks else None
     (peak,), found = train(ac_compile.compile(model, budget, blocks=blocks, **EXACT), batches, loss)
     assert peak <= 1.25 * usual < 2 * LONG**2
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 4000)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_a_graph_that_ddp_cuts_builds_no_mask_unless_the_batch_is_padded():
+    model, batches = llama(layers=2)[0].train(), [batch_of(kind, LONG) for kind in ("plain", "hole")]
+    usual, expected = train(copy.deepcopy(model), batches, loss)
+    wrapped = nn.parallel.DistributedDataParallel(ac_compile.compile(model, **EXACT), bucket_cap_mb=0.004)
+    with ac_compile.record_plans() as plans:
+        peaks, found = train(wrapped, batches, loss)
+    assert len(plans) > 2
+    assert peaks[0] <= 1.25 * usual[0] < 4 * LONG**2 < peaks[1]
     torch.testing.assert_close(found, expected)
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
+from torch._dynamo.backends.distributed import DDPOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -20,6 +23,22 @@ def data_parallel_group(model: nn.Module) -> Any | None:
     active = DistributedDataParallel._get_active_ddp_module()
     ddp = model if isinstance(model, DistributedDataParallel) else active
     return None if ddp is None or ddp._join_config.enable else ddp.process_group
+
+
+@contextmanager
+def before_splitting(prepare: Callable[[fx.GraphModule, Sequence[Any]], None]) -> Iterator[None]:
+    """Under DDP a backend is shown only the parts of a graph, and torch has no hook for the whole."""
+    split = DDPOptimizer.compile_fn
+
+    def compile_fn(optimizer: Any, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        prepare(module, inputs)
+        return split(optimizer, module, inputs, **options)
+
+    DDPOptimizer.compile_fn = compile_fn  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        DDPOptimizer.compile_fn = split  # type: ignore[method-assign]
 
 
 @dataclass(frozen=True)
