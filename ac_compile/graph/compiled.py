@@ -6,8 +6,9 @@ built is read back, and if that is over the limits the graph is planned again, f
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,14 +16,16 @@ from torch import fx
 
 from ..budget import fits
 from ..joint.tags import warn_of_offloading
+from ..plan import format_bytes
 from ..recording import log
 from ._torch.aot import uncached
 from .caching import Code
 from .frontier import Frontier
 from .frontiers import Frontiers
-from .limits import LOWEST, UNBUDGETED, Cost, Limits
+from .limits import LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
 from .lowering import Lowering, Setup, Stop
 from .pick import Pick
+from .progress import PLANNING, TRACING, progress
 from .ranges import Caps, Reach
 
 T = TypeVar("T")
@@ -30,6 +33,7 @@ RETRY_MARGINS = (0.005, 0.02, 0.06)
 """Each try asks for less by the last miss and this much more. They grow fast, as each is a compilation."""
 WORTH_COMPILING = 0.002
 """Of a graph's time: what another plan has to save over code that exists already."""
+_numbers = itertools.count(1)
 
 
 @dataclass
@@ -62,8 +66,9 @@ class Source:
 class CompiledGraph:
     """A plan's `cover` is the sizes that it holds for: a reach that Dynamo guards, or the caller's caps."""
 
-    def __init__(self, source: Source, setup: Setup) -> None:
+    def __init__(self, source: Source, setup: Setup, is_quiet: bool = False) -> None:
         self.source, self.setup = source, setup
+        self._name = "" if is_quiet else f"graph {next(_numbers)}"
         self._frontiers: Frontiers | None = None
         self._answers: dict[tuple[Limits, Reach | Caps], Code] = {}
         self._built: dict[Pick, Code] = {}
@@ -95,7 +100,7 @@ class CompiledGraph:
             raise Stop
 
         if self._frontiers is None:
-            with uncached(), suppress(Stop):
+            with self._waiting(TRACING, "its backward"), uncached(), suppress(Stop):
                 self.source.lower(Lowering(self.setup, None, stop, has_kernels=False).run)
         return self._frontiers
 
@@ -103,7 +108,8 @@ class CompiledGraph:
         """Of the picks that `ask` names: as read back where they have been compiled, and else as planned."""
         frontiers = self.frontiers()
         assert frontiers is not None
-        picks = self.source.search(lambda: ask(frontiers.at(frontiers.range_of(caps))))
+        with self._waiting(PLANNING, "its share of the budget"):
+            picks = self.source.search(lambda: ask(frontiers.at(frontiers.range_of(caps))))
         return [self._built[pick].cost if pick in self._built else Cost.of(pick.schedule) for pick in picks]
 
     def _compile_until_within(self, limits: Limits, cover: Reach | Caps) -> Code:
@@ -120,7 +126,8 @@ class CompiledGraph:
     def _code(self, limits: Limits, asked: Limits, cover: Reach | Caps) -> Code:
         """What has been built for the same caps will do, if it is the planner's pick or as good."""
         if not isinstance(cover, Reach) and (frontiers := self._frontiers):
-            pick, span = self.source.search(lambda: frontiers.pick(limits, asked, cover))
+            with self._waiting(PLANNING, _aim(limits, asked)):
+                pick, span = self.source.search(lambda: frontiers.pick(limits, asked, cover))
             enough = pick.schedule.seconds * (1 + WORTH_COMPILING)
             for earlier in frontiers.at(span).known():
                 code = self._built.get(earlier)
@@ -139,10 +146,14 @@ class CompiledGraph:
             picks.append(pick)
             return pick, code
 
-        code = self.source.lower(Lowering(self.setup, (limits, asked, cover), decide, has_kernels).run)
+        with self._waiting(TRACING, _aim(limits, asked)):
+            code = self.source.lower(Lowering(self.setup, (limits, asked, cover), decide, has_kernels).run)
         if picks and has_kernels:
             code = self._built[picks[-1]] = self.source.finish(code, picks[-1])
         return code
+
+    def _waiting(self, stage: str, aim: str) -> AbstractContextManager[None]:
+        return progress.waiting(self._name and f"{self._name}, {aim}", stage)
 
     def _adopt(self, traced: Frontiers) -> Frontiers:
         """Keeps the searches made on an earlier trace, if this one is the same."""
@@ -156,6 +167,12 @@ class CompiledGraph:
             return earlier
         self._frontiers = traced
         return traced
+
+
+def _aim(limits: Limits, asked: Limits) -> str:
+    least = min(limits.peak, limits.held)
+    aim = {0: "its lowest plan", UNLIMITED: "with no budget"}.get(least) or f"within {format_bytes(least)}"
+    return aim if asked == limits else f"{aim}, again after a miss"
 
 
 def _less(limits: Limits, asked: Limits, missed: Code, margin: float) -> Limits:

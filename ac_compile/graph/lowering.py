@@ -18,6 +18,7 @@ from .caching import Code, environment_key, listening, publish
 from .frontiers import Frontiers
 from .limits import AS_TAGGED
 from .pick import Pick
+from .progress import BACKWARD, FORWARD, PLANNING, progress
 
 Passes = tuple[fx.GraphModule, fx.GraphModule]
 
@@ -73,6 +74,7 @@ class Lowering:
         return calling.compile_with(module, inputs, partitioner, self._compile_pass, self.setup.options)
 
     def _compile_pass(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        progress.reach(BACKWARD if options.get("is_backward") else FORWARD)
         return (self._without_backward if options.get("is_inference") else self._build)(
             module, inputs, **options
         )
@@ -84,6 +86,7 @@ class Lowering:
         return (calling.compile_inner if self.setup.target.fused else run_as_it_is)(module, inputs, **options)
 
     def _partition(self, joint: fx.GraphModule, _: object, *, num_fwd_outputs: int, **__: Any) -> Passes:
+        progress.reach(PLANNING)
         frontiers = Frontiers(joint, num_fwd_outputs, self.setup.target, self.setup.may_tile)
         if aot.is_nested_region(joint.graph):
             return emit_nested(frontiers)

@@ -156,7 +156,9 @@ class _Tracer:
             tracing.drop_attention_dropout(module)
         target = Target(fused=True, profile=self.hardware.profile, probes=self.hardware.is_present)
         # To choose a padding, Inductor times the matrix product on real tensors of the full size.
-        graph = CompiledGraph(Source(module, inputs), Setup(target, True, {"shape_padding": False}))
+        graph = CompiledGraph(
+            Source(module, inputs), Setup(target, True, {"shape_padding": False}), is_quiet=True
+        )
         frontiers = graph.frontiers() or tracing.no_backward()
         found = main_device(tensor for node in frontiers.joint.graph.nodes for tensor in ops.tensors_of(node))
         if found.type != self.hardware.traced_on.type:
