@@ -1,7 +1,7 @@
 """One budget for a step and a run: its graph calls, the eager code between them, "auto", ranks, Transformers.
 
 Every step is surveyed. One that is new runs each graph on its lowest plan, and becomes a `Route`. Later steps
-follow the route, with the budget shared out among its calls.
+follow the route, with the budget shared out among its calls. A step of one graph has its route beforehand.
 """
 
 from ._torch.dynamo import is_compiled

@@ -142,11 +142,13 @@ def fastest_within(calls: Sequence[GraphCall], around: Surroundings, limit: int)
 
 
 def _shares(calls: Sequence[GraphCall], around: Surroundings, limit: int) -> list[Cost] | None:
+    if len(calls) == 1:  # It gets all the room, and asking its costs would trace it once more.
+        return [Cost(0, 0, 0.0)]
     distinct = dict.fromkeys(calls)
     fastest = {
         c: c.graph.compiled.costs(c.caps, lambda frontier: [frontier.within(FASTEST)])[0] for c in distinct
     }
-    if len(calls) == 1 or fits(step_peak([fastest[call] for call in calls], around), limit):
+    if fits(step_peak([fastest[call] for call in calls], around), limit):
         return [fastest[call] for call in calls]
     earlier = set(calls[:-1])
     offers = {

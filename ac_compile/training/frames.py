@@ -12,13 +12,13 @@ from typing import Any
 from torch import fx
 
 from ..eager import dispatch
-from ..graph import Setup
+from ..graph import Code, Setup
 from ..recording import record
 from . import huggingface, masks
 from ._torch import dynamo, parallel
 from ._torch.kept import Kept
 from ._torch.lasting import WhileNeeded
-from .assigning import admitted
+from .assigning import GraphCall, admitted
 from .graphs import StepGraph
 from .inference import InferenceGraph
 from .stand_ins import BLOCK_FRAME, MODEL_FRAME, scope
@@ -43,10 +43,15 @@ def compile_for_steps(
     if calling and not calling.is_strict:
         _skip_if_restless(kept, calling.number)
     role = {MODEL_FRAME: "model", BLOCK_FRAME: "block"}.get(kept.code.co_name.rpartition("_")[0], "")
-    graph = StepGraph(kept, setup, has_budget, role)
+    graph = StepGraph(kept, setup, has_budget, role, _final_code)
     if graph.first.has_backward:
         return partial(_run_training, graph)
     return partial(_run_inference, InferenceGraph(kept, graph.first.run, setup.target.fused))
+
+
+def _final_code(graph: StepGraph) -> Code | None:
+    step, args = current.get(), graph.kept.real_inputs
+    return step.foretold(GraphCall(graph, ()), args) if step and args is not None else None
 
 
 def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from ..eager import dispatch
-from ..graph import AS_TAGGED, LEANEST, LOWEST, Caps, Code, CompiledGraph, Pick, Setup, Source
+from ..graph import AS_TAGGED, LEANEST, LOWEST, Caps, Code, CompiledGraph, Limits, Pick, Setup, Source
 from ..graph.frontiers import Frontiers
 from ..joint import kinds, rounded
 from . import outputs
@@ -34,8 +34,13 @@ class _CannotSpare(Exception):
 
 
 class StepGraph:
-    def __init__(self, kept: Kept, setup: Setup, has_budget: bool, role: str) -> None:
-        """Compiles `first` while Dynamo waits. `role` is "model" or "block" for such a frame, or empty."""
+    def __init__(
+        self, kept: Kept, setup: Setup, has_budget: bool, role: str, final: Callable[[StepGraph], Code | None]
+    ) -> None:
+        """Compiles `first` while Dynamo waits. `role` is "model" or "block" for such a frame, or empty.
+
+        `final` gives the code that later steps will run, if that is known already.
+        """
         self.kept, self._setup = kept, setup
         self.has_loss = role != "block" and outputs.returns_loss(kept)
         self.is_whole = role == "model" and kept.ends_frame
@@ -52,14 +57,14 @@ class StepGraph:
         self.activations = [place for place, x in given if not isinstance(x, torch.nn.Parameter)]
         self.trained = [place for place, x in given if isinstance(x, torch.nn.Parameter) and x.requires_grad]
         self.trained_bytes: list[int] | None = None
+        self._lowest: dict[tuple[Limits, Caps], Code] = {}
         try:
-            self.first = self.compiled.within(self._least, tuple(kept.hints().items()))
+            self.first = self._first(final)
         except _CannotSpare:
-            self.first = self.compiled.within(self._least, tuple(kept.hints().items()))
+            self.first = self._first(final)
         finally:
             kept.real_inputs = None
         self.first_caps = self._caps(kept.hints())
-        self._lowest = {(self._least, self.first_caps): self.first}
 
     @property
     def spared(self) -> frozenset[int]:
@@ -132,6 +137,14 @@ class StepGraph:
                 raise _CannotSpare
         if self._setup.may_tile and self._least != AS_TAGGED and lead and (lead.hint or 0) < SHORT:
             lead.guard(lead.lowest, SHORT)
+
+    def _first(self, final: Callable[[StepGraph], Code | None]) -> Code:
+        """At dynamic sizes it is the lowest, whose guards leave only sizes that other plans' tiles fit."""
+        if not (hints := self.kept.hints()) and (code := final(self)):
+            return code
+        code = self.compiled.within(self._least, tuple(hints.items()))
+        self._lowest[self._least, self._caps(hints)] = code
+        return code
 
     def _is_worth_sparing(self, frontiers: Frontiers) -> bool:
         """The zeros that it saves have to outweigh the inputs that it copies."""

@@ -12,10 +12,14 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+import torch
+
 from ..budget import Budget, fits
 from ..recording import log, record
 from . import free_memory, ranks
+from .assigning import GraphCall
 from .breaks import Breaks
+from .footprint import Footprint
 from .free_memory import Allowance
 from .inputs import Inputs
 from .judge import TOLERATED, Judge, OpenStep
@@ -105,6 +109,7 @@ class TrainingRun:
             self.budget, allowance.limit if allowance else 0, untraced, routes.untraced is None
         )
         step.vet = partial(self._judge.vet, allowance) if may_refuse else None
+        step.foretell = partial(self._foretell, routes, inputs.sizes, device)
         step.on_rerun = partial(self._judge.check_rerun, weakref.ref(step))
         self._open.append(opened := OpenStep(step, routes, inputs.sizes, allowance))
         return opened
@@ -117,11 +122,30 @@ class TrainingRun:
             if not (stale := [route for route in covering if self._is_stale(route, allowance, rounds)]):
                 return covering, allowance
             for route in stale:
-                route.solve(self.budget, allowance.safe if allowance else 0)
-                for plan in route.assignment.plans if route.assignment else ():
-                    log.info("%s", plan)
+                self._solve(route, allowance)
             routes.outcomes.clear()
             allowance, rounds = self._allowance(), rounds + 1
+
+    def _foretell(
+        self,
+        routes: Routes,
+        sizes: tuple[int, ...],
+        device: torch.device,
+        call: GraphCall,
+        footprint: Footprint,
+    ) -> Route | None:
+        """The graph may have shown parameters that had not been found, and on another device."""
+        if self.models.refreshed().device != device:
+            return None
+        self._solve(route := Route(sizes, [call], footprint, routes.varying), self._allowance())
+        with self._judge.lock:
+            routes.add(route, was_over=False)
+        return route
+
+    def _solve(self, route: Route, allowance: Allowance | None) -> None:
+        route.solve(self.budget, allowance.safe if allowance else 0)
+        for plan in route.assignment.plans if route.assignment else ():
+            log.info("%s", plan)
 
     def _is_stale(self, route: Route, allowance: Allowance | None, rounds: int) -> bool:
         found = route.assignment

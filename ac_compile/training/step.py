@@ -47,6 +47,8 @@ class Step:
         self.thread = threading.get_ident()
         self.vet: Callable[[GraphCall, Code, Footprint], None] | None = None
         """May refuse a graph that is the whole step, before it runs."""
+        self.foretell: Callable[[GraphCall, Footprint], Route | None] | None = None
+        """Plans for a graph that is the whole step, with no need to run it first."""
         self.on_rerun: Callable[[int, Code], None] = lambda *_: None
         self.breaks: Breaks | None = None
         self.outcome: Assignment | None = None
@@ -91,8 +93,9 @@ class Step:
     def _run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
         call, survey = GraphCall(graph, graph.caps_of(args)), self.survey
         self._narrow(call)
+        self.foretold(call, args)
         code = admitted(graph, graph.repeatable(call.caps, partial(self._code, call)), args)
-        state = sum(map(survey.bytes_of, graph.kept_for_sparing(args))) if survey else 0
+        state = self._state(graph, args)
         if graph.is_whole and self.vet and not self.is_foreseen and not self.calls:
             self.vet(call, code, Footprint.alone(state))
         results = graph.run(code, args, partial(self.on_rerun, len(self.calls)))
@@ -105,6 +108,22 @@ class Step:
             survey.graph([args[place] for place in graph.activations], sizes, results, state)
             survey.notice(trained)
         return results
+
+    def foretold(self, call: GraphCall, args: Sequence[Any]) -> Code | None:
+        """A graph that is the whole call and returns the loss has no surroundings to learn."""
+        is_alone = call.graph.is_whole and call.graph.has_loss and not (self.calls or self.may_overlap)
+        if not (self.foretell and self.survey and is_alone) or self.is_foreseen or self.routes:
+            return None
+        self.survey.notice([args[place] for place in call.graph.trained])
+        if call.graph.spared:
+            call.graph.compiled.frontiers()  # The joint graph shows what has to be kept for that.
+        if not (route := self.foretell(call, Footprint.alone(self._state(call.graph, args)))):
+            return None
+        self.routes, self.is_foreseen = [route], route.has_room
+        return route.codes[0]
+
+    def _state(self, graph: StepGraph, args: Sequence[Any]) -> int:
+        return sum(map(self.survey.bytes_of, graph.kept_for_sparing(args))) if self.survey else 0
 
     def _narrow(self, call: GraphCall) -> None:
         at, live = len(self.calls), self.eager_bytes

@@ -10,7 +10,7 @@ from torch import nn
 from training_kit import EXACT, Block, Broken, Classifier, Stack, check_half, rows, train
 
 import ac_compile
-from ac_compile.graph import Cost, Limits
+from ac_compile.graph import Cost, Limits, lowering
 from ac_compile.training.sharing import Surroundings, quickest, room_for, step_peak
 
 
@@ -202,3 +202,18 @@ def test_compile_with_its_defaults(device):
     assert max(peaks) <= 4 * 2**20
     assert all(plan.tiled for plan in plans)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("budget", ["1200KiB", "50%"])
+def test_a_graph_that_is_the_whole_step_is_compiled_once_and_runs_that_plan_from_the_start(
+    budget, monkeypatch
+):
+    built, emit = [], lowering.emit_pick
+    monkeypatch.setattr(lowering, "emit_pick", lambda pick: built.append(pick) or emit(pick))
+    model, batches = Stack(depth=3), [(rows(),)] * 3
+    _, expected = train(copy.deepcopy(model), batches)
+    with ac_compile.record_plans() as plans:
+        peaks, found = train(ac_compile.compile(model, budget, **EXACT), batches)
+    torch.testing.assert_close(found, expected)
+    assert len(built) == 1 + budget.endswith("%")  # A share needs the peak with no budget.
+    assert max(peaks) <= plans[0].budget and max(peaks) < 1.01 * min(peaks)

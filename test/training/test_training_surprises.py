@@ -142,7 +142,8 @@ def test_a_counter_among_the_arguments_gets_fast_plans_and_few_graphs():
     model, x = ac_compile.compile(Scheduled(depth=2), "1GiB", **EXACT), rows()
     with quietly(), torch._dynamo.config.patch(recompile_limit=2):
         peaks, _ = train(model, [(x, step) for step in range(14)])
-    assert min(peaks[-3:]) > 1.2 * peaks[0]
+    (lowest,), _ = train(ac_compile.compile(Scheduled(depth=2), "min", **EXACT), [(x, 0)])
+    assert min(peaks[-3:]) > 1.2 * lowest
 
 
 def test_two_threads_share_a_model_that_does_not_change_under_them():
