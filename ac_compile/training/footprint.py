@@ -129,7 +129,7 @@ def _probe(call: Call | None, device: torch.device) -> Probe | None:
 
 def _is_sum(event: Event) -> bool:
     """Of two tensors like its result. It hands both the gradient that it is given."""
-    call = event.moments[0][2] if event.kind == "operator" and len(event.flows) == 2 else None
+    call = event.moments[0][2] if event.kind == "operator" and len({*event.flows}) == 2 else None
     if call is None or call.target is not torch.ops.aten.add.Tensor or call.kwargs:
         return False
     return len({(layout.shape, layout.dtype) for layout in (*call.inputs, *call.results)}) == 1

@@ -44,6 +44,8 @@ class StepGraph:
         self.kept, self._setup = kept, setup
         self.has_loss = role != "block" and outputs.returns_loss(kept)
         self.is_whole = role == "model" and kept.ends_frame
+        self.is_predictable = self.is_whole and self.has_loss and not kept.hints()
+        """Dynamic sizes may never recur, and near the floor each would cost several searches."""
         # The last graph of a step needs a low peak. Any other must also hold little while the rest run.
         self._least = AS_TAGGED if not has_budget else LOWEST if self.has_loss or self.is_whole else LEANEST
         self._spareable = outputs.spareable_outputs(kept)
@@ -139,10 +141,9 @@ class StepGraph:
             lead.guard(lead.lowest, SHORT)
 
     def _first(self, final: Callable[[StepGraph], Code | None]) -> Code:
-        """At dynamic sizes it is the lowest, whose guards leave only sizes that other plans' tiles fit."""
-        if not (hints := self.kept.hints()) and (code := final(self)):
+        if code := final(self):
             return code
-        code = self.compiled.within(self._least, tuple(hints.items()))
+        code = self.compiled.within(self._least, tuple((hints := self.kept.hints()).items()))
         self._lowest[self._least, self._caps(hints)] = code
         return code
 

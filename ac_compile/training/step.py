@@ -110,8 +110,8 @@ class Step:
         return results
 
     def foretold(self, call: GraphCall, args: Sequence[Any]) -> Code | None:
-        """A graph that is the whole call and returns the loss has no surroundings to learn."""
-        is_alone = call.graph.is_whole and call.graph.has_loss and not (self.calls or self.may_overlap)
+        """The final code for a step's only graph, which has no surroundings to learn."""
+        is_alone = call.graph.is_predictable and not (self.calls or self.may_overlap)
         if not (self.foretell and self.survey and is_alone) or self.is_foreseen or self.routes:
             return None
         self.survey.notice([args[place] for place in call.graph.trained])

@@ -36,7 +36,7 @@ def batch_of(kind, length, rows=1):
 
 @pytest.mark.parametrize(
     ("kind", "budget", "in_blocks"),
-    [("plain", "1GiB", False), ("one document", None, False), ("plain", "1GiB", True)],
+    [("plain", "min", False), ("one document", None, False), ("plain", "1GiB", True)],
 )
 def test_one_long_sequence_builds_no_mask(kind, budget, in_blocks):
     model, batches = llama(layers=1)[0].train(), [batch_of(kind, LONG)]
