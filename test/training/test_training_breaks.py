@@ -17,12 +17,17 @@ pytestmark = [pytest.mark.usefixtures("briefly"), pytest.mark.filterwarnings("er
 ROWS = 256
 
 
+@torch.compiler.disable
+def note(block, hidden):
+    block.log.append(hidden.detach().mean().item())
+
+
 class Logging(Block):
     """Its widest tensor crosses the break."""
 
     def forward(self, x):
         hidden = F.gelu(self.up(x))
-        self.log.append(hidden.mean().item())
+        note(self, hidden)
         return x + self.down(F.dropout(hidden.tanh().sin(), 0.1))
 
 
