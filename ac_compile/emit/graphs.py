@@ -9,12 +9,13 @@ from typing import Any
 from torch import fx
 
 from ..inductor import mark_buffer, mark_copying
-from ..joint import aot, ops, symbols
+from ..joint import aot, ops, symbols, turns
 from ..joint.kinds import Nature, draw_device
 from ..lift import Lifted
 from ..planner import Timeline, verify
 from . import byte_masks, concats, replay
 from ._torch import finish_graphs, meta_when_saved
+from .body import extract_body
 from .snapshot import add_snapshot
 
 
@@ -53,6 +54,7 @@ class _Writer:
             range(boundary + 1, len(self.order) - 1), self.lifted.epilogues[1], self.facts.gradients
         )
         self._bind_symbols()
+        extract_body(self.forward, self.lifted.joint)
         saved = list(self.saved.items())
         return finish_graphs(self.lifted.joint, self.forward, self.backward, outputs, gradients, saved)
 
@@ -67,6 +69,8 @@ class _Writer:
                 self._run(node, repeated=self.runs[index] > 1)
                 if position in self.copying:
                     mark_copying(self.latest[node])
+                if node.target in (turns.open_loop, turns.close_loop):
+                    self.made.clear()  # A view is taken again, so that none crosses into the body or out.
                 self.kernel += not self.lifted.problem.ops[index].loop
         # Writes come last, so no repeat can see a new value where it expects the old one.
         for write in epilogue:

@@ -22,6 +22,10 @@ WORTH_TILING = 0.02
 """More tiles must be this much better: they take longer to compile, and round differently."""
 ROOMY = 2
 """With a limit of this many times what its largest op needs, smaller tiles would not help a candidate."""
+NEARLY_FREE = 0.05
+"""Of a step's time. Recomputing to save half of the memory takes about this much."""
+PACKING_PASSES = 10
+"""Reads and writes of a mask's bytes, to pack it and to unpack it in each pass."""
 
 
 class _Entrant:
@@ -35,15 +39,26 @@ class _Entrant:
     def pick(self, schedule: Schedule) -> Pick:
         return Pick(self.lifted, self.planner, schedule, self.candidate)
 
-    def seconds_in_parts(self, parts: int, limit: int) -> float | None:
-        """A forecast for the step run on this many parts of the batch, each with the limit to itself."""
-        problem, profile = self.lifted.problem, self.lifted.ruler.profile
-        gradients = problem.size_of(problem.ops[-1].reads)
-        room = parts * (limit - gradients)
+    @cached_property
+    def _gradients(self) -> int:
+        return self.lifted.problem.size_of(self.lifted.problem.ops[-1].reads)
+
+    def room_in_parts(self, candidate: tiling.Candidate, limit: int) -> int:
+        """The peak of this graph that a part of the batch scales down to the limit."""
+        return candidate.step_tiles * (limit - self._gradients - candidate.shared_bytes)
+
+    def price_of_parts(self, candidate: tiling.Candidate) -> float:
+        """The seconds that running on parts of the batch adds: launches, adding up, and packing."""
+        profile = self.lifted.ruler.profile
+        each = len(self.lifted.problem.ops) * profile.launch + 2 * self._gradients / profile.bandwidth
+        return (candidate.step_tiles - 1) * each + PACKING_PASSES * candidate.packed_bytes / profile.bandwidth
+
+    def seconds_in_parts(self, candidate: tiling.Candidate, limit: int) -> float | None:
+        """A forecast, which is far quicker than building the candidate."""
+        room = self.room_in_parts(candidate, limit)
         if room < self.glance.bound or (found := self.glance.attempt(room)).peak > room:
             return None
-        adding_up = 2 * gradients / profile.bandwidth
-        return found.seconds + (parts - 1) * (len(found.order) * profile.launch + adding_up)
+        return found.seconds + self.price_of_parts(candidate)
 
 
 class _Race:
@@ -53,10 +68,12 @@ class _Race:
         self.limit, self.ideal_seconds = limit, ideal_seconds
         self.best: tuple[_Entrant, Schedule] | None = None
         self.is_won = False
+        self._entered: set[_Entrant] = set()
 
     def enter(self, entrant: _Entrant) -> None:
-        if entrant.glance.bound > self.limit:
+        if entrant in self._entered or entrant.glance.bound > self.limit:
             return
+        self._entered.add(entrant)
         found = entrant.glance.attempt(self.limit)
         if found.peak > self.limit:
             return
@@ -132,6 +149,8 @@ class Contest:
         blocks = [index for index, candidate in enumerate(self._candidates) if candidate.step_tiles == 1]
         steps = [index for index, candidate in enumerate(self._candidates) if candidate.step_tiles > 1]
         race.enter(entrant := self._untiled)
+        if not race.is_won and (index := self._nearly_free_loop(steps, race)) is not None:
+            race.enter(self._entrant(index))
         # Tiling the step tiles its blocks too.
         for index in blocks[: 1 if steps else None]:
             if race.is_won or (race.best and entrant.candidate and limit >= ROOMY * entrant.glance.bound):
@@ -140,17 +159,29 @@ class Contest:
         for index in [] if race.is_won else self._promising(steps, entrant, race):
             if not race.is_won:
                 race.enter(self._entrant(index))
-        for index in (*steps, *blocks):
+        for index in (*reversed(steps), *blocks):
             if race.best is None:
                 race.enter(self._entrant(index))
         return race.best
 
+    def _nearly_free_loop(self, steps: list[int], race: _Race) -> int | None:
+        """The cheapest loop that should fit with nothing repeated, if no other rewrite could be much faster."""
+        whole, needed = self._untiled, self._untiled.glance.fastest.peak
+        loops = {index: each for index in steps if (each := self._candidates[index]).rolls}
+        prices = {
+            index: whole.price_of_parts(each)
+            for index, each in loops.items()
+            if whole.room_in_parts(each, race.limit) >= needed
+        }
+        index = min(prices, key=prices.__getitem__, default=None)
+        return index if index is not None and prices[index] <= NEARLY_FREE * race.ideal_seconds else None
+
     def _promising(self, steps: list[int], whole: _Entrant, race: _Race) -> list[int]:
-        """The fewest tiles of the step that are forecast to be nearly best. With no forecast, all."""
-        forecasts = {i: whole.seconds_in_parts(self._candidates[i].step_tiles, race.limit) for i in steps}
+        """The fewest tiles of the step that are forecast to be nearly best. With no forecast, the finest."""
+        forecasts = {i: whole.seconds_in_parts(self._candidates[i], race.limit) for i in steps}
         known = {index: seconds for index, seconds in forecasts.items() if seconds is not None}
         if not known:
-            return steps
+            return steps[-2:]
         least = min(known.values())
         near = [index for index, seconds in known.items() if (1 - WORTH_TILING) * seconds <= least]
         # Packed masks and tiled blocks are not in the forecast, so any gain at all is worth a look.

@@ -15,6 +15,7 @@ from ..planner import most_bytes
 from ._torch import calling, holding, wrapper
 from .bundles import bundled
 from .fusion import is_fusible
+from .loops import call_compiled_bodies
 from .readback import Ledger, Reading, Storages
 
 
@@ -39,6 +40,7 @@ class Build:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         if not options.get("is_backward"):
+            call_compiled_bodies(module, self._compile_body)
             compiled, self._forward = self._compile(module, inputs, options, {})
             return compiled
 
@@ -55,6 +57,10 @@ class Build:
         at_end = _bytes(backward.outputs) + _bytes([held["the caller"]]) + self.handover
         self.report(max(self._forward.peak, backward.peak, at_end), _bytes(outputs))
         return compiled
+
+    def _compile_body(self, body: fx.GraphModule) -> str:
+        inputs = [node.meta["val"] for node in body.graph.find_nodes(op="placeholder")]
+        return calling.source_of(self._compile(body, inputs, calling.options_for_part(), {})[0])
 
     def _compile(
         self,

@@ -17,6 +17,7 @@ from ..cost.scratch import probe
 from ..joint import Sizes, ops
 from ..planner import Part, most_bytes
 from ._torch.wrapper import Extent
+from .loops import body_of
 
 _COMMENT = "# ac_compile: "
 Storages = dict[str, tuple[int, Part | None]]
@@ -72,6 +73,9 @@ class Ledger:
 
     def call(self, node: fx.Node | None, inputs: list[Extent]) -> None:
         if node is None or node.op != "call_function":
+            return
+        if (body := body_of(node)) is not None:
+            self.scratch = max(self.scratch, Reading.find(body).peak)
             return
         call, extra = Call.of(node, self.sizes), 0
         if node.target in (ops.run_and_save_rng_state, ops.run_with_rng_state):

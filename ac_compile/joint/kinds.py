@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ._torch import aot, ops, symbols
+from .turns import adds_to_total
 
 # These only run their subgraphs, so they are as safe as what is in them.
 TRANSPARENT = frozenset({"cond", "flex_attention", "flex_attention_backward", "invoke_subgraph", "out_dtype"})
@@ -34,7 +35,7 @@ def nature_of(node: fx.Node) -> Nature:
     target = node.target
     if node.op != "call_function" or target is operator.getitem:
         return Nature.PURE
-    if ops.is_mutating(target) or aot.has_side_effect(node) or ops.is_collective(target):
+    if ops.is_mutating(target) or adds_to_total(node) or aot.has_side_effect(node) or ops.is_collective(target):
         return Nature.EFFECT
     if ops.is_higher_order(target):
         return _nature_of_subgraphs(node)

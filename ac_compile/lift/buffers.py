@@ -12,6 +12,7 @@ from ..cost.times import bytes_read
 from ..inductor.fusion import is_elementwise
 from ..joint import base_of, ops
 from ..joint.tags import Wish
+from ..joint.turns import adds_to_total
 from ..planner import Buffer, Kind
 from .facts import Facts
 from .memory import Ruler
@@ -44,7 +45,7 @@ class Buffers:
         return len(self.all) - 1
 
     def add_result(self, result: fx.Node, maker: fx.Node | None, overwrites: bool = False) -> int:
-        size, fused = self.ruler.node(result), self.ruler.fused
+        size, fused = 0 if adds_to_total(result) else self.ruler.node(result), self.ruler.fused
         buffer = Buffer(
             size,
             Kind.OUTPUT if result in self.facts.returned else Kind.TEMPORARY,
@@ -84,7 +85,7 @@ class Buffers:
 
     def overwritable(self, node: fx.Node, reads: Reads) -> tuple[int, ...]:
         """Inductor writes an elementwise result over an input of the same layout that dies there."""
-        if not ops.is_pointwise(node.target) or len(self.calls[node].results) != 1:
+        if not ops.is_pointwise(node.target) or adds_to_total(node) or len(self.calls[node].results) != 1:
             return ()
         layout, size = self.calls[node].results[0], self.ruler.node(node)
         members = (member for member in (node, *reads.folded) if ops.is_pointwise(member.target))
@@ -99,7 +100,7 @@ class Buffers:
 
     def _is_savable(self, result: fx.Node, maker: fx.Node) -> bool:
         facts = self.facts
-        if not facts.can_repeat(maker) or result in facts.region_edges:
+        if facts.runs_once(maker) or result in facts.region_edges:
             return True
         if facts.wish(maker) is Wish.MUST_RECOMPUTE and facts.wish(result) is not Wish.MUST_SAVE:
             return False

@@ -16,11 +16,13 @@ from ..inductor.fusion import is_elementwise, is_fusible
 from ..joint import Sizes, aot, fakes, ops
 from ..joint.kinds import Nature, draw_device
 from ..joint.tags import Tags, Wish
+from ..joint.turns import adds_to_total
 from ..planner import Buffer, Kind, Op, Problem
 from .buffers import Buffers, Reads
 from .derived import broadcast_nodes, drawn_masks, folded_nodes, free_nodes
 from .facts import Facts
 from .layouts import real_layouts
+from .looping import with_loop
 from .memory import Ruler
 
 # Enough to decide between otherwise equal repeats.
@@ -120,6 +122,7 @@ class _Builder:
         self.ops[0] = Op(writes=tuple(buffers.copies.values()), once=True, required=True)
 
         problem = Problem(tuple(self._with_stored_ops_dear()), tuple(buffers.all), self.boundary)
+        problem = with_loop(problem, self.op_nodes)
         paging = sum(map(self._paging, steps))
         return Lifted(
             joint,
@@ -145,7 +148,7 @@ class _Builder:
 
     def _add(self, node: fx.Node) -> None:
         facts, call, ruler, buffers = self.facts, self.calls[node], self.ruler, self.buffers
-        repeats, fusible = facts.can_repeat(node), ruler.fused and is_fusible(node.target)
+        repeats, fusible = not facts.runs_once(node), ruler.fused and is_fusible(node.target)
         reads = buffers.reads(node.all_input_nodes, node)
         overwrites = buffers.overwritable(node, reads) if fusible else ()
         results = list(ops.results_of(node))
@@ -215,7 +218,7 @@ class _Builder:
 
     def _paging(self, node: fx.Node) -> float:
         """A fused kernel's results mostly take over the memory of others."""
-        if self.ruler.fused and is_fusible(node.target):
+        if (self.ruler.fused and is_fusible(node.target)) or adds_to_total(node):
             return 0.0
         return sum(self.ruler.profile.paging(result.nbytes) for result in self.calls[node].results)
 

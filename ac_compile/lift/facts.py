@@ -11,6 +11,7 @@ from ..joint.nodes import is_tensor
 from ..joint.passes import backward_nodes, descendants, is_epilogue, written_bases
 from ..joint.regions import inner_regions, region_edges
 from ..joint.tags import Tags, Wish, insists_on_recomputing, permits_repeats, wishes
+from ..joint.turns import ahead_of_loop
 
 
 class Facts:
@@ -27,6 +28,7 @@ class Facts:
         self.needs_tangent = descendants(self.nodes, filter(aot.is_backward_input, self.nodes))
         self.backward = backward_nodes(self.nodes, self.outputs)
         self.replays = replays
+        self._ahead_of_loop = set(ahead_of_loop(self.nodes))
 
         forward = [node for node in self.nodes if node not in self.backward]
         self._wishes = wishes(forward, tags)
@@ -95,6 +97,10 @@ class Facts:
             nature is Nature.DRAW or wish.recomputes or (permits_repeats(node) and node not in self.backward)
         )
         return self.replays and is_allowed and draw_device(node) is not None
+
+    def runs_once(self, node: fx.Node) -> bool:
+        """A repeat might be scheduled inside a loop, whose next turn would then miss what it had freed."""
+        return node in self._ahead_of_loop or not self.can_repeat(node)
 
     def is_ordered(self, node: fx.Node) -> bool:
         """Whether its first run keeps its pass, and its order among such nodes."""

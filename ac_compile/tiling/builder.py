@@ -15,10 +15,10 @@ from ..joint import aot, fakes, nodes, ops, symbols
 from ..joint.nodes import value_of
 from . import _torch
 from .sizes import Size, is_dense, plain, shape_of
-from .values import SharedValues, evaluate
+from .values import SHARED, SharedValues, evaluate
 
 aten = torch.ops.aten
-_OF_THE_VALUE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings")
+_OF_THE_VALUE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings", SHARED)
 _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, symbols.FloorDiv: operator.floordiv}
 
 
@@ -45,10 +45,14 @@ class Builder:
             self._meta[aot.PASS] = phase
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        self._values.assign(node := self.marker(target, *args, **kwargs))
+        return node
+
+    def marker(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        """A node with no value yet."""
         with self.graph.inserting_before(self._anchor):
             node = self.graph.call_function(target, args, kwargs)
         node.meta = dict(self._meta)
-        self._values.assign(node)
         return node
 
     def element(self, node: fx.Node, index: int) -> fx.Node:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
 
-from ..joint import aot, fakes, nodes, ops, passes, symbols
+from ..joint import aot, fakes, nodes, ops, passes, symbols, tags
 from . import masks, survey
-from .recipe import Original, Recipe, Rewritten, apply, start_draft, tile_counts
+from .early import find_early_gradients
+from .recipe import Draft, Original, Recipe, Rewritten, apply, start_draft, tile_counts
+from .rolling import can_roll
 from .sizes import Scale, SizeOf
 from .values import input_values
 
@@ -25,6 +28,8 @@ _RECIPES = (
     Recipe(step_tiles=1, most_tiles=64, growth=1.25, spare_nodes=1200, packs=True),
     Recipe(step_tiles=4, most_tiles=64, growth=1.25, spare_nodes=1200, packs=True),
 )
+_MORE_TURNS = 1.3
+"""Each number of turns on offer is at least this many times the one before."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Candidate:
 
     recipe: Recipe
     original: Original
+    mask_bytes: int = 0
+    """Of the masks that are drawn for the whole batch, before any packing."""
 
     @functools.cached_property
     def _rewritten(self) -> Rewritten:
@@ -46,6 +53,19 @@ class Candidate:
     def step_tiles(self) -> int:
         """In how many tiles the whole step runs. At 1, only blocks are tiled."""
         return self.recipe.step_tiles
+
+    @property
+    def rolls(self) -> bool:
+        return self.recipe.rolls
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.mask_bytes * self.recipe.packs
+
+    @property
+    def shared_bytes(self) -> int:
+        """What the step's tiles hold between them, however many they are."""
+        return self.mask_bytes // (masks.BITS if self.recipe.packs else 1)
 
     @property
     def regions(self) -> tuple[str, ...]:
@@ -75,19 +95,40 @@ def candidates(
     original = Original(joint, num_fwd_outputs, scale, fused)
     with fakes.faking(input_values(joint.graph)):
         draft = start_draft(original, draws_apart=True)
-        blocks = survey.find_blocks(draft.graph, draft.scale, LEAST_BYTES)
+        blocks = survey.find_blocks(list(draft.graph.nodes), draft.scale, LEAST_BYTES)
         step = survey.find_step(draft.graph, draft.scale, LEAST_BYTES)
-        has_masks = bool(masks.saved_masks(draft.graph, draft.scale, least_mask))
+        saved = masks.saved_masks(draft.graph, draft.scale, least_mask)
+        rolled = list(_rolled(draft, step, bool(saved))) if step else []
     distinct: dict[tuple[int, ...], Recipe] = {}
     for recipe in _RECIPES:
         if recipe.step_tiles == 1:
             counts = tile_counts(blocks, recipe.most_tiles, recipe.new_nodes(joint), LEAST_BYTES)
-            packs = recipe.packs and has_masks
+            packs = recipe.packs and bool(saved)
             if packs or max(counts, default=1) > 1:
                 distinct.setdefault((1, packs, *counts), recipe)
         elif step and _can_afford(recipe, step, joint):
-            distinct[(recipe.step_tiles,)] = recipe
-    return [Candidate(recipe, original) for recipe in distinct.values()]
+            if all(loop.step_tiles > recipe.step_tiles for loop in rolled):
+                distinct[(recipe.step_tiles,)] = recipe
+    whole = sum(scale.bytes(mask) for mask in saved if step and mask not in step.region)
+    return [Candidate(recipe, original, whole) for recipe in (*distinct.values(), *rolled)]
+
+
+def _rolled(draft: Draft, step: survey.Site, has_masks: bool) -> Iterator[Recipe]:
+    """The whole step as a loop, for numbers of turns that divide its rows. The last tiles its blocks finely."""
+    if any(map(tags.insists_on_recomputing, draft.graph.nodes)) or not can_roll(step.region):
+        return
+    most = min(step.most_tiles, 4 * step.largest_bytes // LEAST_BYTES)
+    counts: list[int] = []
+    for count in range(most, 1, -1):
+        if step.rows % count == 0 and (not counts or count * _MORE_TURNS <= counts[0]):
+            counts.insert(0, count)
+    if not counts or not find_early_gradients(draft.graph, step.region, draft.scale):
+        return
+    mild, fine = _RECIPES[:2]
+    for count in counts:
+        for packs in (False, True)[: 1 + has_masks]:
+            yield replace(mild, step_tiles=count, most_tiles=count * mild.most_tiles, packs=packs, rolls=True)
+    yield replace(fine, step_tiles=count, most_tiles=count * fine.most_tiles, packs=has_masks, rolls=True)
 
 
 def _can_afford(recipe: Recipe, step: survey.Site, joint: fx.GraphModule) -> bool:

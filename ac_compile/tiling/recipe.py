@@ -8,20 +8,23 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from ..joint import fakes, nodes, rounded
+from ..joint import fakes, nodes, rounded, turns
 from . import _torch, masks, prepare, survey
 from .builder import Builder
 from .early import find_early_gradients, move_early
 from .region import Region
+from .rolling import add_where_made, roll
 from .sizes import Scale
 from .tiles import Tiles
 from .unroll import unroll
 from .values import SharedValues, input_values
 
+MOST_UNROLLED_STEPS = 4
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """How far to go. Tiles are unrolled, so nodes are what it spends: planning and compile time."""
+    """How far to go. Unrolled tiles spend nodes, and so planning and compile time."""
 
     step_tiles: int
     """Tiles of the region that spans the step. Blocks are then tiled within each."""
@@ -32,6 +35,8 @@ class Recipe:
     spare_nodes: int
     """More new nodes, so that a small graph can still have many tiles."""
     packs: bool
+    rolls: bool = False
+    """The step's tiles are the turns of a loop."""
 
     def new_nodes(self, joint: fx.GraphModule) -> float:
         return self.growth * len(joint.graph.nodes) + self.spare_nodes
@@ -69,6 +74,7 @@ class Draft:
 
     builder: Builder
     scale: Scale
+    fused: bool
     regions: Counter[str] = field(default_factory=Counter)
     conditions: list[torch.SymBool] = field(default_factory=list)
 
@@ -76,12 +82,12 @@ class Draft:
     def graph(self) -> fx.Graph:
         return self.builder.graph
 
-    def pack(self, least_bytes: int, *, for_forward: bool, fused: bool) -> None:
+    def pack(self, least_bytes: int, *, for_forward: bool) -> None:
         for mask in masks.saved_masks(self.graph, self.scale, least_bytes):
-            masks.pack(self.builder, mask, for_forward=for_forward, fused=fused)
+            masks.pack(self.builder, mask, for_forward=for_forward, fused=self.fused)
             self.regions[f"mask {self._shape(mask)} at one bit an element"] += 1
 
-    def tile(self, site: survey.Site, count: int, name: str) -> None:
+    def tile(self, site: survey.Site, count: int, name: str, *, rolls: bool = False) -> None:
         # Tiling another block may have taken some of its ops.
         region = Region(
             {op: slicing for op, slicing in site.region.slicings.items() if not _torch.is_erased(op)}
@@ -90,15 +96,21 @@ class Draft:
             return
         if early := find_early_gradients(self.graph, region, self.scale):
             region = move_early(self.builder, region, early)
-        unroll(self.builder, region, Tiles(count, site.rows), self.scale)
+        if rolls and early and roll(self.builder, region, Tiles(count, site.rows), self.scale, self.fused):
+            kind = "turns of a loop"
+        else:
+            count, kind = min(count, MOST_UNROLLED_STEPS) if rolls else count, "tiles"
+            unroll(self.builder, region, Tiles(count, site.rows), self.scale)
         if not isinstance(site.rows, int):
             self.conditions.append(nodes.value_of(self.builder.size(site.rows)) >= 2 * count)
         timing = ", with its gradients in the forward" if early else ""
-        self.regions[f"{name} {self._shape(site.seed)} in {count} tiles along dim {site.dim}{timing}"] += 1
+        self.regions[f"{name} {self._shape(site.seed)} in {count} {kind} along dim {site.dim}{timing}"] += 1
 
     def tile_blocks(self, most_tiles: int, new_nodes: float, least_bytes: int) -> None:
-        largest = max(map(self.scale.computed_bytes, self.graph.nodes))
-        blocks = survey.find_blocks(self.graph, self.scale, max(least_bytes, largest // most_tiles))
+        """With a loop, only those in its body: no region may reach across a marker."""
+        among = turns.loop_body(self.graph.nodes) or list(self.graph.nodes)
+        largest = max(self.scale.computed_bytes(node) for node in among if not turns.is_total(node))
+        blocks = survey.find_blocks(among, self.scale, max(least_bytes, largest // most_tiles))
         for site, count in zip(blocks, tile_counts(blocks, most_tiles, new_nodes, least_bytes), strict=True):
             if count > 1:
                 self.tile(site, count, "the block around")
@@ -124,22 +136,23 @@ def start_draft(original: Original, *, draws_apart: bool) -> Draft:
     prepare.respell(builder)
     if draws_apart:
         masks.draw_masks_apart(builder)
-    return Draft(builder, original.scale)
+    return Draft(builder, original.scale, original.fused)
 
 
 def apply(recipe: Recipe, original: Original, least_bytes: int) -> Rewritten:
     joint = original.joint
     with fakes.faking(input_values(joint.graph)):
-        draft = start_draft(original, draws_apart=recipe.packs)
+        draft = start_draft(original, draws_apart=recipe.packs or recipe.rolls)
         most_nodes = len(draft.graph.nodes) + recipe.new_nodes(joint)
         if recipe.packs:
-            draft.pack(
-                least_bytes // masks.LEAST_SHARE, for_forward=recipe.step_tiles > 1, fused=original.fused
-            )
+            draft.pack(least_bytes // masks.LEAST_SHARE, for_forward=recipe.step_tiles > 1)
         if recipe.step_tiles > 1 and (step := survey.find_step(draft.graph, draft.scale, least_bytes)):
-            draft.tile(step, min(recipe.step_tiles, step.most_tiles), "the step around")
+            draft.tile(step, min(recipe.step_tiles, step.most_tiles), "the step around", rolls=recipe.rolls)
+            if recipe.rolls:
+                most_nodes = len(draft.graph.nodes) + recipe.new_nodes(joint)
         if (new_nodes := most_nodes - len(draft.graph.nodes)) > 0:
             draft.tile_blocks(recipe.most_tiles // recipe.step_tiles, new_nodes, least_bytes)
+        add_where_made(draft.builder, draft.scale)
         prepare.remove_unused(draft.graph)
     draft.graph.lint()
     module = _torch.module_like(joint, draft.graph)

@@ -47,15 +47,14 @@ class Site:
     """Of the largest result that does. Tiles far smaller than this save little more."""
 
 
-def find_blocks(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[Site]:
-    """Regions around the largest tensors, which end where the tensors get small."""
-    order = list(graph.nodes)
+def find_blocks(order: list[fx.Node], scale: Scale, least_bytes: int) -> list[Site]:
+    """Regions among these nodes around the largest tensors, which end where the tensors get small."""
     position = {node: place for place, node in enumerate(order)}
     sites: list[Site] = []
-    taken: set[fx.Node] = set()
+    taken = set(order[0].graph.nodes) - position.keys()
     tried: set[fx.Node] = set()
     stays_whole = 0  # The size of what passes between the blocks. Tiling such tensors gains nothing.
-    for seed in _seeds(graph, scale, least_bytes):
+    for seed in _seeds(order, scale, least_bytes):
         if nodes.producer(seed) in tried or scale.bytes(seed) <= stays_whole:
             continue
         is_wide = _at_least(scale, _WIDE * scale.elements(seed))
@@ -83,7 +82,7 @@ def find_step(graph: fx.Graph, scale: Scale, least_bytes: int) -> Site | None:
     total = sum(scale.computed_bytes(node) for node in graph.nodes if _may_be_tiled(node))
     # Not back into the labels and positions: they are small, and slicing them costs one node.
     is_worth_it = _at_least(scale, least_bytes / 64)
-    for value, axis in _leading_axes(_seeds(graph, scale, least_bytes), scale):
+    for value, axis in _leading_axes(_seeds(list(position), scale, least_bytes), scale):
         region = grown_from(value, axis, down=lambda _: True, up=is_worth_it, taken=())
         region.drop_idle_views(position)
         covered = sum(map(scale.computed_bytes, region.values()))
@@ -121,8 +120,8 @@ def _at_least(scale: Scale, elements: float) -> Callable[[fx.Node], bool]:
     return lambda node: scale.elements(node) >= elements
 
 
-def _seeds(graph: fx.Graph, scale: Scale, least_bytes: int) -> list[fx.Node]:
-    large = (node for node in graph.nodes if scale.computed_bytes(node) >= least_bytes)
+def _seeds(order: list[fx.Node], scale: Scale, least_bytes: int) -> list[fx.Node]:
+    large = (node for node in order if scale.computed_bytes(node) >= least_bytes)
     return sorted((node for node in large if can_tile(nodes.producer(node))), key=lambda n: -scale.bytes(n))
 
 

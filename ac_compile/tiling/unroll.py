@@ -28,7 +28,7 @@ _MANY_TILES = 4
 """With fewer, a kernel for each tile costs less than copying its inputs."""
 _SMALL = 16
 """An input is small if the loop's largest result is this many times its size."""
-_PAIRED_BYTES = 2**16
+PAIRED_BYTES = 2**16
 """Adding in pairs holds a few terms at once, so larger ones are added in a chain."""
 _TO_THE_END = 2**63 - 1
 
@@ -38,23 +38,10 @@ def unroll(builder: Builder, region: Region, tiles: Tiles, scale: Scale) -> None
     windows = pass_windows(order, {node: place for place, node in enumerate(order)}, region)
     for window in windows:
         region = region.bridged(window)
-    planned = [(window[-1], loops(window, region, scale)) for window in windows]
-    originals = [node for window in windows for node in window if node in region]
-    unroller = _Unroller(builder, region, tiles, scale)
-    for last, found in planned:
-        anchor = last.next
-        builder.place_before(anchor)
-        for loop in found:
-            unroller.run(loop)
-            for node in loop.after:
-                anchor.prepend(node)
-    for value, whole in unroller.wholes.items():
-        value.replace_all_uses_with(whole)
-    for node in reversed(originals):
-        builder.graph.erase_node(node)
+    Unroller(builder, region, tiles, scale).replace(windows, [loops(each, region, scale) for each in windows])
 
 
-class _Unroller:
+class Unroller:
     def __init__(self, builder: Builder, region: Region, tiles: Tiles, scale: Scale) -> None:
         self.builder, self.region, self.tiles, self.scale = builder, region, tiles, scale
         self.needed = region.needed_whole()
@@ -62,6 +49,19 @@ class _Unroller:
         self.pieces: list[dict[fx.Node, fx.Node]] = [{} for _ in range(tiles.count)]
         self.totals: dict[fx.Node, list[fx.Node]] = {}
         self.slices: dict[tuple[fx.Node, Axis], fx.Node] = {}
+
+    def replace(self, windows: list[list[fx.Node]], loops_of_each: list[list[Loop]]) -> None:
+        originals = [node for window in windows for node in window if node in self.region]
+        for window, found in zip(windows, loops_of_each, strict=True):
+            self.builder.place_before(anchor := window[-1].next)
+            for loop in found:
+                self.run(loop)
+                for node in loop.after:
+                    anchor.prepend(node)
+        for value, whole in self.wholes.items():
+            value.replace_all_uses_with(whole)
+        for node in reversed(originals):
+            self.builder.graph.erase_node(node)
 
     def run(self, loop: Loop) -> None:
         copied = self._worth_copying(loop)
@@ -140,8 +140,11 @@ class _Unroller:
         if axis is None:
             return whole
         if (whole, axis) not in self.slices:
-            self.slices[whole, axis] = self.tiles.cut(self.builder, whole, axis, tile)
+            self.slices[whole, axis] = self._cut(whole, axis, tile)
         return self.slices[whole, axis]
+
+    def _cut(self, whole: fx.Node, axis: Axis, tile: int) -> fx.Node:
+        return self.tiles.cut(self.builder, whole, axis, tile)
 
     def _apply(self, node: fx.Node, slicing: Slicing, changes: dict[str, Any], tile: int) -> fx.Node:
         given = named_arguments(node)
@@ -170,20 +173,20 @@ class _Unroller:
     def _weighted(self, piece: fx.Node, node: fx.Node, axis: Axis, tile: int) -> fx.Node:
         call, rows = self.builder.call, self.tiles.length(axis, tile)
         if self.region.part(node) is Whole.SUM:
-            piece = self.builder.cast(piece, _wide(node))
+            piece = self.builder.cast(piece, wide_type(node))
         if isinstance(rows, int) and isinstance(axis.rows, int):
             return call(aten.mul.Tensor, piece, rows / axis.rows)
-        wide = call(aten.mul.Tensor, self.builder.cast(piece, _wide(node)), self.builder.size(rows))
+        wide = call(aten.mul.Tensor, self.builder.cast(piece, wide_type(node)), self.builder.size(rows))
         return self.builder.cast(
             call(aten.div.Tensor, wide, self.builder.size(axis.rows)), value_of(piece).dtype
         )
 
     def _add(self, node: fx.Node, term: fx.Node, tile: int) -> fx.Node:
         """Small terms are added in pairs, as `sum` does: a long chain would round more."""
-        in_pairs = op_of(node) not in _MATMULS and self.scale.bytes(node) <= _PAIRED_BYTES
+        in_pairs = op_of(node) not in _MATMULS and self.scale.bytes(node) <= PAIRED_BYTES
         waiting = self.totals.setdefault(node, [])
         if in_pairs or not waiting:
-            term = self.builder.cast(term, _wide(node))
+            term = self.builder.cast(term, wide_type(node))
         done = tile + 1
         while waiting and (not in_pairs or done % 2 == 0 or tile == self.tiles.count - 1):
             term, done = self.builder.call(aten.add.Tensor, waiting.pop(), term), done // 2
@@ -196,7 +199,7 @@ class _Unroller:
         product, accumulate = _PRODUCTS[value_of(node).dim()]
         alpha = named_arguments(node).get("alpha", 1)
         options = {} if alpha == 1 else {"alpha": alpha}
-        if value_of(left).dtype == _wide(node):
+        if value_of(left).dtype == wide_type(node):
             total = self.builder.call(accumulate, self.totals[node][0], left, right, **options)
         else:
             term = self.builder.call(product, left, right)
@@ -222,7 +225,7 @@ class _Unroller:
         return self.builder.dense(self.builder.cast(self.totals[node][0], value.dtype), order)
 
 
-def _wide(node: fx.Node) -> torch.dtype:
+def wide_type(node: fx.Node) -> torch.dtype:
     """The type in which the tiles' terms are added."""
     dtype = value_of(node).dtype
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype

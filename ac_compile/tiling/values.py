@@ -14,7 +14,7 @@ from torch import fx
 from ..joint import fakes, nodes, ops, symbols
 from ..joint.nodes import value_of
 
-_SHARED = "ac_compile_shares_value"
+SHARED = "ac_compile_shares_value"
 
 
 class SharedValues:
@@ -30,7 +30,7 @@ class SharedValues:
         key = node.target, self._key(node.args), self._key(tuple(node.kwargs.items()))
         if key not in self._results:
             self._results[key] = evaluate(node)
-        node.meta |= {"val": self._results[key], _SHARED: True}
+        node.meta |= {"val": self._results[key], SHARED: True}
 
     def _key(self, argument: Any) -> Any:
         value = value_of(argument) if isinstance(argument, fx.Node) else argument
@@ -63,7 +63,7 @@ def separate_values(graph: fx.Graph) -> None:
     """Call it before a rewritten graph is compiled: compilers read aliasing from the values' storages."""
     with fakes.faking(input_values(graph)):
         for node in graph.nodes:
-            if node.meta.pop(_SHARED, False) or _is_stale_view(node):
+            if node.meta.pop(SHARED, False) or _is_stale_view(node):
                 node.meta["val"] = evaluate(node)
 
 

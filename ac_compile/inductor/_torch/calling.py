@@ -11,10 +11,12 @@ import torch
 from torch import fx
 from torch._guards import TracingContext
 from torch._inductor import config
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import fallbacks, lowerings
+from torch._inductor.utils import BoxedBool
 
 PartitionerBase: Any = CustomPartitionerFn
 
@@ -95,6 +97,25 @@ def compile_with(
 
 
 compile_inner = compile_fx_inner
+
+
+def options_for_part() -> dict[str, Any]:
+    """For a graph that another calls. If a CUDA graph is recorded, it is the caller's."""
+    return {"cudagraphs": BoxedBool(False)}
+
+
+def source_of(compiled: Any) -> str:
+    if compiled.constants:
+        raise NotImplementedError(
+            f"Inductor made the constants {list(compiled.constants)} for the body of a loop, whose code has to "
+            "stand alone. Pass tiling=False, and please report this."
+        )
+    return compiled.source_code
+
+
+def load(source: str) -> Callable[[list[Any]], Any]:
+    """The function of a module that Inductor generated."""
+    return PyCodeCache.load(source).call
 
 
 @contextmanager
