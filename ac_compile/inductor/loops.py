@@ -22,7 +22,12 @@ _loaded = lru_cache(MOST_LOADED)(calling.load)
 
 @torch.library.custom_op("ac_compile::repeat", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
 def _repeat(
-    tensors: Sequence[Tensor], sizes: Sequence[int], lengths: Sequence[int], kinds: str, count: int, source: str
+    tensors: Sequence[Tensor],
+    sizes: Sequence[int],
+    lengths: Sequence[int],
+    kinds: str,
+    count: int,
+    source: str,
 ) -> list[Tensor]:
     body = _loaded(source)
     return turns.repeat(lambda *inputs: body(list(inputs)), count, kinds, lengths, sizes, tensors)

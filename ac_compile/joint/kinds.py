@@ -35,7 +35,12 @@ def nature_of(node: fx.Node) -> Nature:
     target = node.target
     if node.op != "call_function" or target is operator.getitem:
         return Nature.PURE
-    if ops.is_mutating(target) or adds_to_total(node) or aot.has_side_effect(node) or ops.is_collective(target):
+    if (
+        ops.is_mutating(target)
+        or adds_to_total(node)
+        or aot.has_side_effect(node)
+        or ops.is_collective(target)
+    ):
         return Nature.EFFECT
     if ops.is_higher_order(target):
         return _nature_of_subgraphs(node)

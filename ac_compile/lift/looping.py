@@ -32,4 +32,6 @@ def with_loop(problem: Problem, op_nodes: list[fx.Node | None]) -> Problem:
         replace(buffer, traffic=turns * buffer.traffic) if start < producer < stop else buffer
         for buffer, producer in zip(problem.buffers, producers, strict=True)
     )
-    return Problem(tuple(map(changed, range(len(problem.ops)), problem.ops)), tuple(buffers), problem.boundary)
+    return Problem(
+        tuple(map(changed, range(len(problem.ops)), problem.ops)), tuple(buffers), problem.boundary
+    )

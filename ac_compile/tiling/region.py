@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from ..joint import nodes, ops
+from ..joint import nodes, ops, passes
 from .rules import Whole
 from .sizes import Size, plain
 from .slicings import Axis, Slicing, slicing_at
@@ -115,6 +115,15 @@ class Region:
                 op = nodes.producer(value)
                 del self.slicings[op]
                 pending += filter(is_large, op.all_input_nodes)
+
+    def drop_tallies(self, order: list[fx.Node], is_cheap: Callable[[list[fx.Node]], bool]) -> None:
+        """Leave out the cheap ops behind a sum that tiles need, as the count of labels: they would wait."""
+        needed = passes.ancestors(order, (source for op in self.slicings for source in op.all_input_nodes))
+        for total in [value for value in self.values() if value in needed and self.part(value) is Whole.SUM]:
+            chain = [node for node in passes.ancestors(order, [total]) if node in self]
+            if is_cheap(chain):
+                for node in chain:
+                    self.slicings.pop(node, None)
 
     def drop_idle_views(self, position: dict[fx.Node, int]) -> None:
         """Leave out the views at its edges, which would be taken once a tile for nothing."""

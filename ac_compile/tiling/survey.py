@@ -22,6 +22,8 @@ _MOST_JOINED = 1 / 8
 """Of its bytes, how many a region that spans the step may have to put together again."""
 _LEAST_COVERED = 3 / 4
 """Of the graph's bytes, how many a region must compute to count as the whole step."""
+_MOST_TALLIED = 1 / 64
+"""Of the graph's bytes, how many may be computed whole, so that the tiles need not wait for their sum."""
 _ENOUGH_TILES = 16
 """When dimensions are compared, rows beyond this many are no advantage."""
 _TRIES_FOR_STEP = 6
@@ -82,12 +84,17 @@ def find_step(graph: fx.Graph, scale: Scale, least_bytes: int) -> Site | None:
     total = sum(scale.computed_bytes(node) for node in graph.nodes if _may_be_tiled(node))
     # Not back into the labels and positions: they are small, and slicing them costs one node.
     is_worth_it = _at_least(scale, least_bytes / 64)
+
+    def is_cheap(chain: list[fx.Node]) -> bool:
+        return sum(map(scale.computed_bytes, chain)) <= _MOST_TALLIED * total
+
     for value, axis in _leading_axes(_seeds(list(position), scale, least_bytes), scale):
         region = grown_from(value, axis, down=lambda _: True, up=is_worth_it, taken=())
         region.drop_idle_views(position)
         covered = sum(map(scale.computed_bytes, region.values()))
         joined = _joined_bytes(region, scale, sum)
         if covered >= _LEAST_COVERED * total and joined <= _MOST_JOINED * covered:
+            region.drop_tallies(list(position), is_cheap)
             site = _site(region, value, axis, scale)
             if site.most_tiles > 1:
                 return site

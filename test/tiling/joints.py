@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ac_compile import tiling
+from ac_compile.emit.body import extract_body
 from ac_compile.joint import clean
 
 KINDS = ["aot_eager", "decomposed"]
@@ -108,7 +109,15 @@ class _Checked(fx.Interpreter):
         return result
 
 
+def _with_loop_as_call(module):
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    extract_body(graph, module)
+    return fx.GraphModule(module, graph)
+
+
 def run(module, inputs, *, traced_shape=True):
+    module = _with_loop_as_call(module)
     inputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
     torch.manual_seed(2)
     with torch.no_grad(), _Meter() as meter:

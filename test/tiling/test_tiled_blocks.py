@@ -111,7 +111,7 @@ def test_dropout_keeps_its_draws_and_saves_them_as_bits(kind, device):
 
     _, runs = check_candidates(capture(attend, *leaves(*[(4, 3, 45, 4)] * 3, device=device), kind=kind))
     assert "mask [4, 3, 45, 45] at one bit an element" in all_regions(runs)
-    assert "the step around [4, 3, 45, 45] in 2 tiles along dim 0, with its gradients" in all_regions(runs)
+    assert "the step around [4, 3, 45, 45] in 4 turns of a loop along dim 0, with its" in all_regions(runs)
 
 
 @pytest.mark.parametrize("length", [64, 61])

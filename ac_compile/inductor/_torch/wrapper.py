@@ -15,6 +15,7 @@ from torch._inductor.graph import GraphLowering, SubgraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
+from ...joint import turns
 from .calling import wrapped
 
 _FREES = (lines.FreeLine, lines.FreeIfNotReusedLine)
@@ -127,7 +128,8 @@ def _replay_call(kernel: Any, allocated: set[str], ledger: Ledger) -> None:
         for out in ir.pytree.tree_leaves(getattr(kernel, "outputs", None))
         if isinstance(out, ir.MultiOutput)
     ]
-    aliased = list(kernel.get_inputs_that_alias_output())
+    is_in_place = kernel.op_overload in turns.IN_PLACE.values()
+    aliased = [kernel.inputs[0].get_name()] if is_in_place else list(kernel.get_inputs_that_alias_output())
     for buffer in elements or [kernel]:
         if aliased:
             ledger.alias(buffer.get_name(), aliased)
