@@ -184,6 +184,7 @@ class Backend(_AnyBackend):
             if self.on_miss == "raise":
                 return _raising(budget_error(plan))
             warnings.warn(f"{budget_error(plan)}\nRunning that plan, as on_miss='warn'.", stacklevel=2)
+        code = code if code.has_kernels else code.complete()  # Dynamo's graph cannot be lowered later.
         run = _overlap.watching(code.run) if self.budget else code.run
 
         def recording(*args: Any) -> Any:

@@ -11,17 +11,23 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import sympy
+
 from ..cost.scratch import kernel_settings
+from ..inductor import Gauge
 from ..joint import declared_ranges
 from ..plan import NOTHING, Plan
 from ..recording import record
 from ._torch import aot
 from .limits import Cost
+from .pick import Style
+from .ranges import Caps, note_of_cap
 
 
 @dataclass(eq=False)
@@ -35,14 +41,37 @@ class Code:
     is_last_resort: bool = True
     """Asking the planner for less would not help."""
     has_backward: bool = False
-    run: Any = None
     conditions: tuple[Any, ...] = ()
     """On the sizes of a call, beyond Dynamo's own guards."""
+    gauge: Gauge | None = None
+    style: Style = field(default_factory=Style)
+    findings: Any = None
+    """What its source wanted to know of the joint graph."""
+    trace: str = ""
+    """Names the tracing that it came from, and so the searches that were stored for that."""
+    has_kernels: bool = True
+    """Otherwise it was only read back. They are compiled if it runs after all, or by `complete`."""
+    run: Any = None
+    complete: Any = None
     spared: frozenset[int] = frozenset()
     """The outputs that its backward takes no gradient for."""
 
     def __reduce__(self) -> tuple[Callable[..., Code], tuple[object, ...]]:
-        return _restore, (self.plan, self.cost, self.planned, self.is_last_resort, self.has_backward)
+        kept = takewhile(lambda each: each.name != "run", fields(self))
+        return _restore, tuple(getattr(self, each.name) for each in kept)
+
+    def at(self, caps: Caps) -> Code | None:
+        """The same code with its figures for other sizes, if it serves them and they can be told."""
+        if not self.gauge or any(each.subs(caps) == sympy.false for each in self.conditions):
+            return None
+        if not (totals := self.gauge.totals(dict(caps))):
+            return None
+        ends = self.gauge.sizes.ranges
+        moved = {note_of_cap(symbol, ends[symbol][1]): note_of_cap(symbol, cap) for symbol, cap in caps}
+        origin = ", ".join(f"{symbol} = {high}" for symbol, (_, high) in ends.items())
+        notes = *(moved.get(note, note) for note in self.plan.notes), f"its tensors are listed for {origin}"
+        plan = replace(self.plan, peak=totals[0], notes=notes)
+        return replace(self, plan=plan, cost=Cost(*totals, self.cost.seconds))
 
 
 _listener: ContextVar[list[Code] | None] = ContextVar("ac_compile_listener", default=None)
@@ -76,8 +105,8 @@ def _announce(code: Code) -> None:
         _unconfirmed.set((compilation, code.plan))
 
 
-def _restore(*fields: Any) -> Code:
-    _announce(code := Code(*fields))
+def _restore(*values: Any) -> Code:
+    _announce(code := Code(*values))
     return code
 
 

@@ -9,30 +9,36 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from torch import fx
 
 from ..budget import fits
-from ..joint.tags import warn_of_offloading
+from ..joint.tags import Tags, warn_of_offloading
 from ..plan import format_bytes
 from ..recording import log
 from ._torch.aot import uncached
 from .caching import Code
+from .contest import WORTH_TILING
 from .frontier import Frontier
 from .frontiers import Frontiers
-from .limits import LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
+from .limits import LEANEST, LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
 from .lowering import Lowering, Setup, Stop
 from .pick import Pick
 from .progress import PLANNING, TRACING, progress
 from .ranges import Caps, Reach
+from .store import remembered
 
 T = TypeVar("T")
 RETRY_MARGINS = (0.005, 0.02, 0.06)
 """Each try asks for less by the last miss and this much more. They grow fast, as each is a compilation."""
 WORTH_COMPILING = 0.002
 """Of a graph's time: what another plan has to save over code that exists already."""
+WORTH_COMPILING_FOR_A_SIZE = 0.05
+"""The same, over code that was made for other sizes. A run has many, and each has only some of its steps."""
 _numbers = itertools.count(1)
 
 
@@ -50,16 +56,25 @@ class Source:
         """Tiling runs ops on the graph's fake tensors, so a search needs the compiler's context too."""
         return work()
 
-    def inspect(self, frontiers: Frontiers) -> None:
-        """Sees the joint graph once, before any search."""
+    def key(self) -> object:
+        """Whatever else the next three methods depend on. A hit in AOTAutograd's cache calls none of them."""
+        return None
 
-    def require(self, conditions: Sequence[Any]) -> None:
-        """Makes Dynamo compile again for sizes that fail them."""
+    def inspect(self, frontiers: Frontiers) -> object:
+        """Sees the joint graph once, before any search. What it finds is kept with each code."""
+        return None
+
+    def notes(self, pick: Pick) -> Sequence[str]:
+        return ()
+
+    def require(self, conditions: Sequence[Any]) -> tuple[Any, ...]:
+        """Makes Dynamo compile again for sizes that fail them. Returns those that it could not take."""
         for condition in conditions:
             bool(condition)
+        return ()
 
-    def finish(self, code: Code, pick: Pick) -> Code:
-        """Sees what was compiled, unless it came from AOTAutograd's cache."""
+    def finish(self, code: Code) -> Code:
+        """Sees what was compiled, or came from the cache."""
         return code
 
 
@@ -72,6 +87,10 @@ class CompiledGraph:
         self._frontiers: Frontiers | None = None
         self._answers: dict[tuple[Limits, Reach | Caps], Code] = {}
         self._built: dict[Pick, Code] = {}
+        self._codes: dict[Code, Caps] = {}
+        """All that came from a search and can run, each with what it was made for."""
+        self._findings: object = None
+        self._trace = ""
 
     def within(self, limits: Limits, cover: Reach | Caps) -> Code:
         """Code whose read-back is within the limits, or else the lowest that there is."""
@@ -85,11 +104,11 @@ class CompiledGraph:
     def unbudgeted(self, cover: Reach | Caps) -> Cost:
         """What the graph really takes with no budget and no tags. No kernel is compiled to find out."""
         if (UNBUDGETED, cover) not in self._answers:
-            self._answers[UNBUDGETED, cover] = Code()  # It stays, if there is no backward.
-            with suppress(Stop):
-                self._answers[UNBUDGETED, cover] = self._compile(
-                    UNBUDGETED, UNBUDGETED, cover, has_kernels=False
-                )
+            first = next((code for (limits, _), code in self._answers.items() if limits == UNBUDGETED), None)
+            code = first and not isinstance(cover, Reach) and first.at(cover)
+            with suppress(Stop):  # There is no backward.
+                code = code or self._compile(UNBUDGETED, UNBUDGETED, cover)
+            self._answers[UNBUDGETED, cover] = code or Code()
         return self._answers[UNBUDGETED, cover].cost
 
     def frontiers(self) -> Frontiers | None:
@@ -104,13 +123,31 @@ class CompiledGraph:
                 self.source.lower(Lowering(self.setup, None, stop, has_kernels=False).run)
         return self._frontiers
 
-    def costs(self, caps: Caps, ask: Callable[[Frontier], list[Pick]]) -> list[Cost]:
+    def costs(self, caps: Caps, *asked: Limits) -> list[Cost]:
+        return self._costs(caps, asked, lambda frontier: list(map(frontier.within, asked)))
+
+    def spread(self, caps: Caps, is_last: bool) -> list[Cost]:
+        return self._costs(caps, ("spread", is_last), lambda frontier: frontier.spread(is_last))
+
+    def _costs(self, caps: Caps, question: object, ask: Callable[[Frontier], list[Pick]]) -> list[Cost]:
         """Of the picks that `ask` names: as read back where they have been compiled, and else as planned."""
-        frontiers = self.frontiers()
-        assert frontiers is not None
-        with self._waiting(PLANNING, "its share of the budget"):
-            picks = self.source.search(lambda: ask(frontiers.at(frontiers.range_of(caps))))
-        return [self._built[pick].cost if pick in self._built else Cost.of(pick.schedule) for pick in picks]
+
+        def search(frontiers: Frontiers) -> list[Cost]:
+            picks = ask(frontiers.at(frontiers.range_of(caps)))
+            return [self._built[p].cost if p in self._built else Cost.of(p.schedule) for p in picks]
+
+        return self._searched((caps, question), "its share of the budget", search)
+
+    def _searched(self, question: object, aim: str, search: Callable[[Frontiers], list[Cost]]) -> list[Cost]:
+        def afresh() -> list[Cost]:
+            frontiers = self.frontiers()
+            assert frontiers is not None
+            with self._waiting(PLANNING, aim):
+                return self.source.search(lambda: search(frontiers))
+
+        if not (self.setup.target.fused and self._trace):  # Only Inductor's code outlives the process.
+            return afresh()
+        return remembered(self._trace, (question, len(self._codes)), afresh)
 
     def _compile_until_within(self, limits: Limits, cover: Reach | Caps) -> Code:
         asked = limits
@@ -124,32 +161,69 @@ class CompiledGraph:
         return code
 
     def _code(self, limits: Limits, asked: Limits, cover: Reach | Caps) -> Code:
-        """What has been built for the same caps will do, if it is the planner's pick or as good."""
-        if not isinstance(cover, Reach) and (frontiers := self._frontiers):
-            with self._waiting(PLANNING, _aim(limits, asked)):
-                pick, span = self.source.search(lambda: frontiers.pick(limits, asked, cover))
-            enough = pick.schedule.seconds * (1 + WORTH_COMPILING)
-            for earlier in frontiers.at(span).known():
-                code = self._built.get(earlier)
-                if code and (
-                    earlier.is_like(pick) or (limits.admit(code.cost) and code.cost.seconds <= enough)
-                ):
-                    return code
-        return self._compile(limits, asked, cover)
+        if isinstance(cover, Reach) or limits.tags is not Tags.HINTS:
+            return self._compile(limits, asked, cover)
+        return self._as_good(limits, asked, cover) or self._compile(limits, asked, cover)
 
-    def _compile(self, limits: Limits, asked: Limits, cover: Reach | Caps, has_kernels: bool = True) -> Code:
+    def _as_good(self, limits: Limits, asked: Limits, caps: Caps) -> Code | None:
+        """Code that exists already, if what the planner would pick is not worth compiling."""
+        if not self._codes:
+            return None
+        own = [code for code, made_for in self._codes.items() if set(caps) <= set(made_for)]
+        moved = [found for code in self._codes if code not in own and (found := code.at(caps))]
+        fitting = [code for code in (*own, *moved) if limits.admit(code.cost)]
+
+        def tolerated(code: Code) -> float:
+            return 1 + (WORTH_COMPILING if code in own else WORTH_COMPILING_FOR_A_SIZE)
+
+        if fast := next((code for code in fitting if code.plan.slowdown <= tolerated(code)), None):
+            return fast
+
+        def search(frontiers: Frontiers) -> list[Cost]:
+            """The figures of the pick, of each code that fits, and of any that is the pick already."""
+            pick, span = frontiers.pick(limits, asked, caps)
+            seconds_of = frontiers.at(span).contest.seconds_of
+            rivals = (c.cost if c in own else replace(c.cost, seconds=seconds_of(c.style)) for c in fitting)
+            twins = (code.cost for earlier, code in self._built.items() if earlier.is_like(pick))
+            return [Cost.of(pick.schedule), *rivals, *twins]
+
+        question = limits, asked, caps, [code.cost for code in fitting]
+        picked, *others = self._searched(question, _aim(limits, asked), search)
+        if twin := next((code for code in self._codes if code.cost in others[len(fitting) :]), None):
+            return twin
+        for cost, code in sorted(zip(others, fitting, strict=False), key=lambda pair: pair[0].seconds):
+            if cost.seconds <= tolerated(code) * picked.seconds or not asked.admit(picked):
+                return code
+        near = Limits(int(picked.peak * (1 + WORTH_TILING)), int(picked.held * (1 + WORTH_TILING)))
+        lowest = (code for code in moved if code.is_last_resort and near.admit(code.cost))
+        return next(lowest, None) if limits in (LOWEST, LEANEST) else None
+
+    def _compile(self, limits: Limits, asked: Limits, cover: Reach | Caps, must_run: bool = False) -> Code:
         picks = []
 
         def decide(traced: Frontiers) -> tuple[Pick, Code]:
             pick, code = self._adopt(traced).plan(limits, asked, cover)
-            self.source.require(pick.conditions)
+            code.plan = replace(code.plan, notes=(*code.plan.notes, *self.source.notes(pick)))
+            code.conditions = self.source.require(pick.conditions)
+            code.findings, code.trace = self._findings, self._trace
+            code.has_kernels = must_run or limits in (LOWEST, LEANEST) or limits.admit(code.planned)
+            if limits.tags is Tags.HINTS:
+                code.style = pick.style
             picks.append(pick)
             return pick, code
 
+        question = limits, asked, cover, must_run, self.source.key()
+        lowering = Lowering(self.setup, question, decide, has_kernels=limits != UNBUDGETED)
         with self._waiting(TRACING, _aim(limits, asked)):
-            code = self.source.lower(Lowering(self.setup, (limits, asked, cover), decide, has_kernels).run)
-        if picks and has_kernels:
-            code = self._built[picks[-1]] = self.source.finish(code, picks[-1])
+            code = self.source.finish(self.source.lower(lowering.run))
+        self._trace = self._trace or code.trace
+        if not code.has_kernels:
+            complete = code.complete = cache(partial(self._compile, limits, asked, cover, must_run=True))
+            code.run = lambda *args: complete().run(*args)
+        if picks and limits != UNBUDGETED:
+            self._built[picks[-1]] = code
+        if code.has_backward and limits.tags is Tags.HINTS and not isinstance(cover, Reach):
+            self._codes[code] = cover
         return code
 
     def _waiting(self, stage: str, aim: str) -> AbstractContextManager[None]:
@@ -159,7 +233,7 @@ class CompiledGraph:
         """Keeps the searches made on an earlier trace, if this one is the same."""
         if (earlier := self._frontiers) is None:
             warn_of_offloading(traced.joint.graph.nodes)
-            self.source.inspect(traced)
+            self._findings, self._trace = self.source.inspect(traced), self._trace or uuid4().hex
         # Each trace gives a data-dependent size a new symbol.
         elif all(dim.hint is not None for dim in traced.call.dims) and str(earlier.joint.graph) == str(
             traced.joint.graph

@@ -6,15 +6,17 @@ search, and the contest stops once none that is left could win. Only the winner 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 from torch import fx
 
 from .. import tiling
-from ..joint import Sizes, Tags
+from ..joint import Sizes, Tags, nodes
 from ..lift import Lifted, Target, lift
 from ..planner import Planner, Schedule
-from .pick import Pick
+from ..tiling import Candidate
+from .pick import Pick, Style
 
 GLANCE = 0.15
 """Of a full search's effort. Five candidates then take less than one search."""
@@ -31,7 +33,7 @@ PACKING_PASSES = 10
 class _Entrant:
     """The graph as it was traced, or one rewrite of it."""
 
-    def __init__(self, lifted: Lifted, effort: float, candidate: tiling.Candidate | None = None) -> None:
+    def __init__(self, lifted: Lifted, effort: float, candidate: Candidate | None = None) -> None:
         self.lifted, self.candidate = lifted, candidate
         self.planner = Planner(lifted.problem, effort)
         self.glance = Planner(lifted.problem, effort * GLANCE)
@@ -43,17 +45,26 @@ class _Entrant:
     def _gradients(self) -> int:
         return self.lifted.problem.size_of(self.lifted.problem.ops[-1].reads)
 
-    def room_in_parts(self, candidate: tiling.Candidate, limit: int) -> int:
+    @cached_property
+    def _weights(self) -> int:
+        """Frozen ones too. Data is counted with them, and is small where tiling pays."""
+        inputs = self.lifted.joint.graph.find_nodes(op="placeholder")
+        return sum(self.lifted.ruler.copy(node) for node in inputs if nodes.is_tensor(node))
+
+    def room_in_parts(self, candidate: Candidate, limit: int) -> int:
         """The peak of this graph that a part of the batch scales down to the limit."""
         return candidate.step_tiles * (limit - self._gradients - candidate.shared_bytes)
 
-    def price_of_parts(self, candidate: tiling.Candidate) -> float:
-        """The seconds that running on parts of the batch adds: launches, adding up, and packing."""
+    def price_of_parts(self, candidate: Candidate) -> float:
+        """The seconds that running on parts of the batch adds: launches, weights, sums and packing."""
         profile = self.lifted.ruler.profile
-        each = len(self.lifted.problem.ops) * profile.launch + 2 * self._gradients / profile.bandwidth
+        each = (
+            len(self.lifted.problem.ops) * profile.launch
+            + 2 * (self._weights + self._gradients) / profile.bandwidth
+        )
         return (candidate.step_tiles - 1) * each + PACKING_PASSES * candidate.packed_bytes / profile.bandwidth
 
-    def seconds_in_parts(self, candidate: tiling.Candidate, limit: int) -> float | None:
+    def seconds_in_parts(self, candidate: Candidate, limit: int) -> float | None:
         """A forecast, which is far quicker than building the candidate."""
         room = self.room_in_parts(candidate, limit)
         if room < self.glance.bound or (found := self.glance.attempt(room)).peak > room:
@@ -97,7 +108,7 @@ class Contest:
         self.lifted = lift(joint, num_fwd_outputs, sizes, target, Tags.HINTS)
         self._untiled = _Entrant(self.lifted, effort=1.0)
         self.planner = self._untiled.planner
-        self._tiled: dict[int, _Entrant] = {}
+        self._tiled: dict[object, _Entrant] = {}
 
     @cached_property
     def lowest(self) -> Pick:
@@ -122,8 +133,16 @@ class Contest:
         found = self._lowest_entrant.planner.within(limit)
         return self._lowest_entrant.pick(found) if found.peak <= limit else self.lowest
 
+    def seconds_of(self, style: Style) -> float:
+        """A forecast for a plan that was made at other sizes."""
+        is_tiled = style.recipe and self._candidates
+        entrant = (
+            self._entrant(replace(self._candidates[0], recipe=style.recipe)) if is_tiled else self._untiled
+        )
+        return style.overhead * entrant.glance.fastest.seconds
+
     @cached_property
-    def _candidates(self) -> list[tiling.Candidate]:
+    def _candidates(self) -> list[Candidate]:
         if not self.may_tile:
             return []
         return tiling.candidates(
@@ -134,63 +153,67 @@ class Contest:
             self.target.fused,
         )
 
-    def _entrant(self, index: int) -> _Entrant:
-        if index not in self._tiled:
-            candidate, sizes = self._candidates[index], tiling.TileSizes(self.sizes, self.joint.graph)
+    def _entrant(self, candidate: Candidate) -> _Entrant:
+        if candidate.recipe not in self._tiled:
+            sizes = tiling.TileSizes(self.sizes, self.joint.graph)
             lifted = lift(candidate.build(), self.num_fwd_outputs, sizes, self.target, Tags.HINTS)
             # As many moves of search as the untiled graph gets, however many ops the tiles add.
             effort = min(1.0, len(self.lifted.problem.ops) / len(lifted.problem.ops))
-            self._tiled[index] = _Entrant(lifted, effort, candidate)
-        return self._tiled[index]
+            self._tiled[candidate.recipe] = _Entrant(lifted, effort, candidate)
+        return self._tiled[candidate.recipe]
 
     def _best_at_a_glance(self, limit: int) -> tuple[_Entrant, Schedule] | None:
         """Building a candidate takes longer than searching it, so none is built that could hardly win."""
         race = _Race(limit, self.planner.fastest.seconds - self.lifted.paging_seconds)
-        blocks = [index for index, candidate in enumerate(self._candidates) if candidate.step_tiles == 1]
-        steps = [index for index, candidate in enumerate(self._candidates) if candidate.step_tiles > 1]
+        blocks = [candidate for candidate in self._candidates if candidate.step_tiles == 1]
+        steps = [candidate for candidate in self._candidates if candidate.step_tiles > 1]
         race.enter(entrant := self._untiled)
-        if not race.is_won and (index := self._nearly_free_loop(steps, race)) is not None:
-            race.enter(self._entrant(index))
+        if not race.is_won and (loop := self._roomy_loop(steps, limit)):
+            race.enter(self._entrant(loop.with_block_tiles(1)))
+            race.is_won = bool(race.best and race.best[1].seconds <= (1 + NEARLY_FREE) * race.ideal_seconds)
         # Tiling the step tiles its blocks too.
-        for index in blocks[: 1 if steps else None]:
+        for candidate in blocks[: 1 if steps else None]:
             if race.is_won or (race.best and entrant.candidate and limit >= ROOMY * entrant.glance.bound):
                 break
-            race.enter(entrant := self._entrant(index))
-        for index in [] if race.is_won else self._promising(steps, entrant, race):
+            race.enter(entrant := self._entrant(candidate))
+        for candidate in [] if race.is_won else self._promising(steps, entrant, race):
             if not race.is_won:
-                race.enter(self._entrant(index))
-        for index in (*reversed(steps), *blocks):
+                race.enter(self._entrant(candidate))
+        for candidate in (*reversed(steps), *blocks):
             if race.best is None:
-                race.enter(self._entrant(index))
+                race.enter(self._entrant(candidate))
+        self._coarsen(race)
         return race.best
 
-    def _nearly_free_loop(self, steps: list[int], race: _Race) -> int | None:
-        """The cheapest loop that should fit with nothing repeated, if no other rewrite could be much faster."""
-        whole, needed = self._untiled, self._untiled.glance.fastest.peak
-        loops = {index: each for index in steps if (each := self._candidates[index]).rolls}
-        prices = {
-            index: whole.price_of_parts(each)
-            for index, each in loops.items()
-            if whole.room_in_parts(each, race.limit) >= needed
-        }
-        index = min(prices, key=prices.__getitem__, default=None)
-        return index if index is not None and prices[index] <= NEARLY_FREE * race.ideal_seconds else None
+    def _coarsen(self, race: _Race) -> None:
+        """Halves the winner's tiles for as long as that pays. Each reads its block's weights again."""
+        tried = None
+        while race.best and race.best[0] is not tried and (candidate := race.best[0].candidate):
+            tried, fewer = race.best[0], candidate.block_tiles // 2
+            is_dear = tried.glance.fastest.seconds > (1 + NEARLY_FREE) * race.ideal_seconds
+            if is_dear and fewer * candidate.step_tiles > 1:
+                race.enter(self._entrant(candidate.with_block_tiles(fewer)))
 
-    def _promising(self, steps: list[int], whole: _Entrant, race: _Race) -> list[int]:
+    def _roomy_loop(self, steps: list[Candidate], limit: int) -> Candidate | None:
+        """The cheapest loop that should fit with nothing repeated."""
+        whole, needed = self._untiled, self._untiled.glance.fastest.peak
+        loops = (each for each in steps if each.rolls and whole.room_in_parts(each, limit) >= needed)
+        return min(loops, key=whole.price_of_parts, default=None)
+
+    def _promising(self, steps: list[Candidate], whole: _Entrant, race: _Race) -> list[Candidate]:
         """The fewest tiles of the step that are forecast to be nearly best. With no forecast, the finest."""
-        forecasts = {i: whole.seconds_in_parts(self._candidates[i], race.limit) for i in steps}
-        known = {index: seconds for index, seconds in forecasts.items() if seconds is not None}
-        if not known:
+        forecasts = ((each, whole.seconds_in_parts(each, race.limit)) for each in steps)
+        if not (known := [(each, seconds) for each, seconds in forecasts if seconds is not None]):
             return steps[-2:]
-        least = min(known.values())
-        near = [index for index, seconds in known.items() if (1 - WORTH_TILING) * seconds <= least]
+        least = min(seconds for _, seconds in known)
+        near = [each for each, seconds in known if (1 - WORTH_TILING) * seconds <= least]
         # Packed masks and tiled blocks are not in the forecast, so any gain at all is worth a look.
         return near[:1] if race.best is None or least < race.best[1].seconds else []
 
     @cached_property
     def _lowest_entrant(self) -> _Entrant:
         """Of the finest that tiles blocks, the finest that tiles the step, and the untiled graph."""
-        finest = {candidate.step_tiles > 1: index for index, candidate in enumerate(self._candidates)}
+        finest = {candidate.step_tiles > 1: candidate for candidate in self._candidates}
         if not finest:
             return self._untiled
         best = min(map(self._entrant, finest.values()), key=lambda entrant: entrant.glance.lowest.peak)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx
 
 from ..emit import emit, saved_inputs
-from ..inductor import Build, calling
-from ..joint import aot, ops
-from ..lift import Target
+from ..inductor import Boundary, Build, Gauge, Outside, calling
+from ..joint import aot, ops, symbols
+from ..lift import Lifted, Target
 from ..tiling import separate_values
 from ._torch.aot import both_passes_now, compile_eagerly, cond_in_regions, run_as_it_is, uncached
 from .caching import Code, environment_key, listening, publish
@@ -91,22 +91,34 @@ class Lowering:
         if aot.is_nested_region(joint.graph):
             return emit_nested(frontiers)
         pick, code = self.decide(frontiers)
+        code.has_kernels = not self.setup.target.fused or (self.has_kernels and code.has_kernels)
         publish(code)
 
-        def correct(peak: int, held: int) -> None:
+        def correct(peak: int, held: int, gauge: Gauge | None) -> None:
+            code.gauge = gauge
             code.plan, code.cost = replace(code.plan, peak=peak), replace(code.cost, peak=peak, held=held)
 
         forward, backward = emit_pick(pick)
-        ruler, problem = pick.lifted.ruler, pick.lifted.problem
         self._build = Build(
-            ruler.sizes,
-            ruler.device,
-            saved=saved_inputs(forward.graph, backward.graph, num_fwd_outputs),
-            incoming=problem.size_of(problem.ops[problem.boundary].writes),
-            handover=problem.ops[-1].scratch,
-            channels_last=ruler.channels_last,
-            has_kernels=self.has_kernels,
+            pick.lifted.ruler.sizes,
+            _boundary(pick.lifted, saved_inputs(forward.graph, backward.graph, num_fwd_outputs)),
+            channels_last=pick.lifted.ruler.channels_last,
+            has_kernels=code.has_kernels,
             cache_key=environment_key(),
             report=correct,
         )
         return forward, backward
+
+
+def _boundary(lifted: Lifted, saved: Sequence[str]) -> Boundary:
+    def outside(nbytes: int, nodes: Iterable[fx.Node]) -> Outside:
+        return Outside(
+            nbytes, [symbols.expression(x.numel()) for node in nodes for x in ops.tensors_of(node)]
+        )
+
+    problem, facts = lifted.problem, lifted.facts
+    tangents = filter(aot.is_backward_input, facts.nodes)
+    incoming = outside(problem.size_of(problem.ops[problem.boundary].writes), tangents)
+    return Boundary(
+        lifted.ruler.device, saved, incoming, outside(problem.ops[-1].scratch, facts.differentiated)
+    )

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from ..lift import Lifted
 from ..planner import Planner, Schedule, Timeline
 from ..tiling import Candidate
+
+
+@dataclass(frozen=True)
+class Style:
+    """What a plan's time at other sizes can be told from."""
+
+    recipe: Any = None
+    overhead: float = 1.0
+    """Its time, over that of the same tiles with nothing repeated."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +43,13 @@ class Pick:
     def conditions(self) -> tuple[torch.SymBool, ...]:
         """What its tiles ask of dynamic sizes."""
         return self.candidate.conditions if self.candidate else ()
+
+    @property
+    def style(self) -> Style:
+        least = self.planner.fastest.seconds
+        return Style(
+            self.candidate and self.candidate.recipe, self.schedule.seconds / least if least else 1.0
+        )
 
     def is_like(self, other: Pick) -> bool:
         """Two questions often lead to one schedule."""

@@ -149,7 +149,7 @@ class Range:
             elif dim.hint is None:
                 yield f"{counted}, its known bound"
             elif symbol in dict(self.caps):
-                yield f"the peak holds for size {symbol} up to {high}"
+                yield note_of_cap(symbol, high)
             elif dim.declared and dim.highest is None:
                 yield f"size {symbol} was declared with no max, so the peak holds only up to {high}"
             elif guarded or dim.declared:
@@ -165,6 +165,10 @@ class Range:
         if dim.declared:
             return dim.lowest, dim.highest or _hint(dim)
         return dim.lowest, _clip(rounded(_hint(dim), 1), dim) if self.others_grow else _hint(dim)
+
+
+def note_of_cap(symbol: object, cap: int) -> str:
+    return f"the peak holds for size {symbol} up to {cap}"
 
 
 def _hint(dim: Dimension) -> int:

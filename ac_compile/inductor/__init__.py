@@ -3,5 +3,6 @@
 from ._torch import calling
 from ._torch.holding import mark_buffer, mark_copying
 from .build import Build
+from .gauge import Boundary, Gauge, Outside
 
-__all__ = ["Build", "calling", "mark_buffer", "mark_copying"]
+__all__ = ["Boundary", "Build", "Gauge", "Outside", "calling", "mark_buffer", "mark_copying"]

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx
 
 from ..joint import Sizes, aot, ops
-from ..planner import most_bytes
 from ._torch import calling, holding, wrapper
 from .bundles import bundled
 from .fusion import is_fusible
+from .gauge import Boundary, Gauge
+from .ledger import Reading, Storages
 from .loops import call_compiled_bodies
-from .readback import Ledger, Reading, Storages
+from .readback import Reader, found_in
 
 
 @dataclass
@@ -24,38 +24,31 @@ class Build:
     """Compiles the forward and then the backward of one plan, in place of Inductor's inner compile."""
 
     sizes: Sizes
-    device: torch.device
-    saved: Sequence[str]
-    """The backward's names for the forward's last outputs."""
-    incoming: int
-    """The bytes of the incoming gradients."""
-    handover: int
-    """The bytes that autograd may need on top of the gradients as it stores them."""
+    boundary: Boundary
     channels_last: bool
     has_kernels: bool
     """Otherwise the code is only read, and cannot run."""
     cache_key: str
-    report: Callable[[int, int], None]
-    """Is given the step's peak, and the bytes held between the passes."""
+    report: Callable[[int, int, Gauge | None], None]
+    """Is given the step's peak, the bytes held between the passes, and what tells them at other sizes."""
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         if not options.get("is_backward"):
             call_compiled_bodies(module, self._compile_body)
-            compiled, self._forward = self._compile(module, inputs, options, {})
+            compiled, self._forward, self._transcript = self._compile(module, inputs, options, {})
             return compiled
 
-        outputs = self._forward.outputs
-        first_saved = len(outputs) - len(self.saved)
-        held = dict(zip(self.saved, outputs[first_saved:], strict=True))
-        held["the caller"] = _union(outputs[:first_saved]) | {"incoming": (self.incoming, None)}
         # A recorded graph cannot decide as it runs. And Inductor applies the positions of the tensors
         # that it may overwrite to each subgraph's inputs too, which destroys values still in use.
         if calling.uses_cuda_graphs({}) or any(any(ops.subgraphs(node)) for node in module.graph.nodes):
             calling.withdraw_donations()
-        compiled, backward = self._compile(module, inputs, options, held)
+        held = self.boundary.held_after(self._forward)
+        compiled, backward, transcript = self._compile(module, inputs, options, held)
         calling.withdraw_donations()  # The code copies a saved tensor before overwriting it, if need be.
-        at_end = _bytes(backward.outputs) + _bytes([held["the caller"]]) + self.handover
-        self.report(max(self._forward.peak, backward.peak, at_end), _bytes(outputs))
+        gauge = None
+        if self._transcript and transcript:
+            gauge = Gauge(self.boundary, self.sizes.up_to({}), self._transcript, transcript)
+        self.report(*self.boundary.totals(self._forward, backward), gauge)
         return compiled
 
     def _compile_body(self, body: fx.GraphModule) -> str:
@@ -68,26 +61,26 @@ class Build:
         inputs: Sequence[Any],
         options: dict[str, Any],
         held: dict[str, Storages],
-    ) -> tuple[Any, Reading]:
+    ) -> tuple[Any, Reading, bytes | None]:
         if not any(node.op == "call_function" for node in module.graph.nodes):
             # Inductor generates no code for a graph that only returns its inputs.
             outputs = [held.get(getattr(value, "name", ""), {}) for value in aot.outputs_of(module.graph)]
-            return calling.compile_inner(module, inputs, **options), Reading(0, outputs)
+            return calling.compile_inner(module, inputs, **options), Reading(0, outputs), None
         # The limits are left out of the key, so equal graphs are compiled once whatever asked for them.
         key = self.cache_key, self.has_kernels, holding.marks_of(module.graph), self.sizes.ranges, held
         digest = hashlib.sha256(repr(key).encode()).hexdigest()
         inner_peaks: list[int] = []
 
-        def new_ledger(is_inner: bool) -> Ledger:
-            return Ledger(self.sizes, self.device, {} if is_inner else held, inner_peaks, is_inner)
+        def new_reader(is_inner: bool) -> Reader:
+            return Reader(self.sizes, self.boundary.device, {} if is_inner else held, inner_peaks, is_inner)
 
         with (
             holding.holding_order(digest, _is_library_call, self.channels_last),
-            wrapper.reading(new_ledger),
+            wrapper.reading(new_reader),
             wrapper.rewriting(bundled if self.has_kernels else _only_comments),
         ):
             compiled = calling.compile_inner(module, inputs, **options)
-        return compiled, Reading.find(compiled.source_code)
+        return compiled, *found_in(compiled.source_code)
 
 
 def _only_comments(source: str) -> str:
@@ -99,11 +92,3 @@ def _only_comments(source: str) -> str:
 def _is_library_call(node: fx.Node) -> bool:
     is_kernel = ops.is_operator(node.target) or ops.is_higher_order(node.target)
     return is_kernel and not is_fusible(node.target) and not ops.is_view(node) and bool(ops.tensors_of(node))
-
-
-def _union(storages: list[Storages]) -> Storages:
-    return {name: size for each in storages for name, size in each.items()}
-
-
-def _bytes(storages: list[Storages]) -> int:
-    return most_bytes(_union(storages).values())

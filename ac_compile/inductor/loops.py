@@ -1,7 +1,7 @@
 """A loop under Inductor. Its body is compiled once, and the caller's graph gets an op that repeats it.
 
-The body's generated source is an argument of that op. So it is part of the caller's cache key and of its cache
-entry, and no other store has to agree with them.
+The body's generated source is an argument of that op. So it is part of the caller's cache key and of its
+cache entry, and no other store has to agree with them.
 """
 
 from __future__ import annotations

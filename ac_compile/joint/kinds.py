@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import operator
+from functools import cache
+from typing import Any
 
 import torch
 from torch import fx
@@ -65,10 +67,15 @@ def is_random(node: fx.Node) -> bool:
     """Whether its result depends on a generator or a seed, and on each element's place in the tensor."""
     if not ops.is_builtin(target := node.target):
         return False
-    if "dropout_p" in (parameters := ops.parameters(target)):  # Attention is tagged random even without.
+    if "dropout_p" in ops.parameters(target):  # Attention is tagged random even without.
         return ops.named_arguments(node)["dropout_p"] != 0
-    is_seeded = torch.Tag.nondeterministic_seeded in target.tags or "generator" in parameters
-    return is_seeded or ops.is_inductor_draw(target)
+    return _is_seeded(target)
+
+
+@cache
+def _is_seeded(target: Any) -> bool:
+    is_tagged = torch.Tag.nondeterministic_seeded in target.tags
+    return is_tagged or "generator" in ops.parameters(target) or ops.is_inductor_draw(target)
 
 
 def is_movable(node: fx.Node) -> bool:

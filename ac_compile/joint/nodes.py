@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def value_of(node: fx.Node) -> Any:
 
 
 def is_tensor(node: object) -> bool:
-    return isinstance(node, fx.Node) and isinstance(value_of(node), torch.Tensor)
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def producer(node: fx.Node) -> fx.Node:
@@ -50,18 +50,19 @@ def is_constant(node: fx.Node) -> bool:
 
 def entries(node: fx.Node) -> Iterator[tuple[Slot, Any]]:
     """Every argument, with lists spread out."""
-    return _spread(named_arguments(node).items())
-
-
-def operands(node: fx.Node) -> dict[Slot, fx.Node]:
-    """The tensors among the arguments."""
-    given = [*zip(ops.parameters(node.target), node.args, strict=False), *node.kwargs.items()]
-    return {slot: entry for slot, entry in _spread(given) if is_tensor(entry)}
-
-
-def _spread(given: Iterable[tuple[str, Any]]) -> Iterator[tuple[Slot, Any]]:
-    for name, argument in given:
+    for name, argument in named_arguments(node).items():
         if isinstance(argument, (list, tuple)):
             yield from (((name, place), entry) for place, entry in enumerate(argument))
         else:
             yield (name, 0), argument
+
+
+def operands(node: fx.Node) -> dict[Slot, fx.Node]:
+    """The tensors among the arguments."""
+    found = {}
+    for name, given in (*zip(ops.parameters(node.target), node.args, strict=False), *node.kwargs.items()):
+        if is_tensor(given):
+            found[name, 0] = given
+        elif isinstance(given, (list, tuple)) and given and type(given[0]) is not int:  # Not a shape.
+            found |= {(name, place): entry for place, entry in enumerate(given) if is_tensor(entry)}
+    return found

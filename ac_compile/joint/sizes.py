@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -46,6 +47,13 @@ class Sizes:
         self._measures: dict[tuple[Any, int], tuple[torch.Tensor, Any]] = {}
         self._places: dict[sympy.Symbol, Part] = {}
         self._bound(from_data)
+
+    def up_to(self, caps: Mapping[sympy.Symbol, int]) -> Sizes:
+        """A copy in which these ranges end elsewhere. It holds no tensor, so it can be pickled."""
+        other = copy.copy(self)
+        other.ranges = {symbol: (low, caps.get(symbol, high)) for symbol, (low, high) in self.ranges.items()}
+        other._known, other._measures = {}, {}
+        return other
 
     def remembered(self, measure: Callable[[torch.Tensor, Sizes], T], tensor: torch.Tensor) -> T:
         """`measure(tensor, self)`, worked out once. The tensor is kept so that its id is not used again."""

@@ -1,4 +1,4 @@
-"""A loop in a joint graph. Its body stands in the graph once, between two markers, and is planned as it stands.
+"""A loop in a joint graph. Its body stands there once, between two markers, and is planned as it stands.
 
 `open_loop` gives the number of the turn, and totals that start at zero. Nodes of the body that are marked as
 adding to one are written as functions, and run in place. After `close_loop`, `loop_results` gives the totals.

@@ -17,7 +17,7 @@ class TileSizes(Sizes):
 
     def __init__(self, sizes: Sizes, graph: fx.Graph) -> None:
         super().__init__(sizes.ranges, dimensions(graph))
-        self._is_one_shape = all(low == high for low, high in sizes.ranges.values())
+        self._given = list(sizes.ranges)
 
     def __call__(self, size: Any) -> Any:
         return super().__call__(self._bounded(size))
@@ -27,7 +27,10 @@ class TileSizes(Sizes):
 
     def _bounded(self, size: Any) -> Any:
         expr = size.node.expr if isinstance(size, torch.SymInt) else size
-        return size if self._is_one_shape or not isinstance(expr, sympy.Expr) else _rising_bound(expr)
+        if not isinstance(expr, sympy.Expr):
+            return size
+        is_one_shape = all(len(set(self.ranges.get(symbol, ()))) < 2 for symbol in self._given)
+        return size if is_one_shape else _rising_bound(expr)
 
 
 @functools.lru_cache(maxsize=4096)

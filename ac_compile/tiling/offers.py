@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -68,6 +69,14 @@ class Candidate:
         return self.mask_bytes // (masks.BITS if self.recipe.packs else 1)
 
     @property
+    def block_tiles(self) -> int:
+        """The most that any block has, in each tile of the step."""
+        return self._rewritten.block_tiles
+
+    def with_block_tiles(self, most: int) -> Candidate:
+        return replace(self, recipe=replace(self.recipe, most_tiles=most * self.step_tiles))
+
+    @property
     def regions(self) -> tuple[str, ...]:
         return self._rewritten.regions
 
@@ -99,6 +108,7 @@ def candidates(
         step = survey.find_step(draft.graph, draft.scale, LEAST_BYTES)
         saved = masks.saved_masks(draft.graph, draft.scale, least_mask)
         rolled = list(_rolled(draft, step, bool(saved))) if step else []
+    fewest_turns = min((loop.step_tiles for loop in rolled), default=math.inf)
     distinct: dict[tuple[int, ...], Recipe] = {}
     for recipe in _RECIPES:
         if recipe.step_tiles == 1:
@@ -106,15 +116,14 @@ def candidates(
             packs = recipe.packs and bool(saved)
             if packs or max(counts, default=1) > 1:
                 distinct.setdefault((1, packs, *counts), recipe)
-        elif step and _can_afford(recipe, step, joint):
-            if all(loop.step_tiles > recipe.step_tiles for loop in rolled):
-                distinct[(recipe.step_tiles,)] = recipe
+        elif step and _can_afford(recipe, step, joint) and recipe.step_tiles < fewest_turns:
+            distinct[(recipe.step_tiles,)] = recipe
     whole = sum(scale.bytes(mask) for mask in saved if step and mask not in step.region)
     return [Candidate(recipe, original, whole) for recipe in (*distinct.values(), *rolled)]
 
 
 def _rolled(draft: Draft, step: survey.Site, has_masks: bool) -> Iterator[Recipe]:
-    """The whole step as a loop, for numbers of turns that divide its rows. The last tiles its blocks finely."""
+    """The whole step as a loop, for numbers of turns that divide its rows. The last has fine blocks."""
     if any(map(tags.insists_on_recomputing, draft.graph.nodes)) or not can_roll(step.region):
         return
     most = min(step.most_tiles, 4 * step.largest_bytes // LEAST_BYTES)

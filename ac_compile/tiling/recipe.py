@@ -66,6 +66,8 @@ class Rewritten:
     module: fx.GraphModule
     regions: tuple[str, ...]
     conditions: tuple[torch.SymBool, ...]
+    block_tiles: int
+    """The most that any block has."""
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Draft:
     fused: bool
     regions: Counter[str] = field(default_factory=Counter)
     conditions: list[torch.SymBool] = field(default_factory=list)
+    block_tiles: int = 1
 
     @property
     def graph(self) -> fx.Graph:
@@ -114,6 +117,7 @@ class Draft:
         for site, count in zip(blocks, tile_counts(blocks, most_tiles, new_nodes, least_bytes), strict=True):
             if count > 1:
                 self.tile(site, count, "the block around")
+                self.block_tiles = max(self.block_tiles, count)
 
     def _shape(self, node: fx.Node) -> list[int]:
         return [*map(self.scale.size_of, nodes.value_of(node).shape)]
@@ -159,4 +163,4 @@ def apply(recipe: Recipe, original: Original, least_bytes: int) -> Rewritten:
     regions = tuple(
         text if times == 1 else f"{text} ({times} times)" for text, times in draft.regions.items()
     )
-    return Rewritten(module, regions, tuple(draft.conditions))
+    return Rewritten(module, regions, tuple(draft.conditions), draft.block_tiles)

@@ -10,7 +10,6 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import methodcaller
 from typing import Any
 
 from ..budget import fits
@@ -117,9 +116,7 @@ def admitted(graph: StepGraph, code: Code, args: Sequence[Any]) -> Code:
 
 def middling_costs(calls: Sequence[GraphCall]) -> list[Cost]:
     """Halfway from the fastest plans to the lowest, where graphs give up memory for little time."""
-    ends = {
-        c: c.graph.compiled.costs(c.caps, lambda f: [f.within(FASTEST), f.within(LOWEST)]) for c in {*calls}
-    }
+    ends = {call: call.graph.compiled.costs(call.caps, FASTEST, LOWEST) for call in dict.fromkeys(calls)}
     return [
         Cost((a.peak + b.peak) // 2, (a.held + b.held) // 2, 0.0) for a, b in map(ends.__getitem__, calls)
     ]
@@ -145,15 +142,10 @@ def _shares(calls: Sequence[GraphCall], around: Surroundings, limit: int) -> lis
     if len(calls) == 1:  # It gets all the room, and asking its costs would trace it once more.
         return [Cost(0, 0, 0.0)]
     distinct = dict.fromkeys(calls)
-    fastest = {
-        c: c.graph.compiled.costs(c.caps, lambda frontier: [frontier.within(FASTEST)])[0] for c in distinct
-    }
+    fastest = {call: call.graph.compiled.costs(call.caps, FASTEST)[0] for call in distinct}
     if fits(step_peak([fastest[call] for call in calls], around), limit):
         return [fastest[call] for call in calls]
     earlier = set(calls[:-1])
-    offers = {
-        call: call.graph.compiled.costs(call.caps, methodcaller("spread", is_last=call not in earlier))
-        for call in distinct
-    }
+    offers = {call: call.graph.compiled.spread(call.caps, is_last=call not in earlier) for call in distinct}
     taken = quickest([offers[call] for call in calls], around, limit)
     return None if taken is None else [offers[call][index] for call, index in zip(calls, taken, strict=True)]

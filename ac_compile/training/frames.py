@@ -51,7 +51,7 @@ def compile_for_steps(
 
 def _final_code(graph: StepGraph) -> Code | None:
     step, args = current.get(), graph.kept.real_inputs
-    return step.foretold(GraphCall(graph, ()), args) if step and args is not None else None
+    return step.foretold(GraphCall(graph, graph.first_caps), args) if step and args is not None else None
 
 
 def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> None:

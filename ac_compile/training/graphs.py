@@ -6,7 +6,7 @@ Sparing an output changes the joint graph, so each set of spared outputs is a Co
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import fx
 from ..eager import dispatch
 from ..graph import AS_TAGGED, LEANEST, LOWEST, Caps, Code, CompiledGraph, Limits, Pick, Setup, Source
 from ..graph.frontiers import Frontiers
-from ..joint import kinds, rounded
+from ..joint import kinds, rounded, symbols
 from . import outputs
 from ._torch import watching
 from ._torch.kept import Kept, example_of
@@ -33,6 +33,16 @@ class _CannotSpare(Exception):
     """The joint graph shows that it cannot run a second time."""
 
 
+@dataclass(frozen=True)
+class _Findings:
+    """What only the joint graph shows."""
+
+    symbols: frozenset[Any]
+    draws: bool
+    copied: list[int]
+    is_worth_sparing: bool
+
+
 class StepGraph:
     def __init__(
         self, kept: Kept, setup: Setup, has_budget: bool, role: str, final: Callable[[StepGraph], Code | None]
@@ -44,14 +54,16 @@ class StepGraph:
         self.kept, self._setup = kept, setup
         self.has_loss = role != "block" and outputs.returns_loss(kept)
         self.is_whole = role == "model" and kept.ends_frame
-        self.is_predictable = self.is_whole and self.has_loss and not kept.hints()
-        """Dynamic sizes may never recur, and near the floor each would cost several searches."""
+        shapes = (value.shape for value in kept.inputs if isinstance(value, torch.Tensor))
+        self._symbols = set(symbols.symbols_in([*map(list, shapes)]))
+        # Dynamic sizes may never recur, and only Inductor's code can be judged at the next ones.
+        is_steady = kept.hints().keys() <= (self._symbols if setup.target.fused else set())
+        self.is_predictable = self.is_whole and self.has_loss and is_steady
         # The last graph of a step needs a low peak. Any other must also hold little while the rest run.
         self._least = AS_TAGGED if not has_budget else LOWEST if self.has_loss or self.is_whole else LEANEST
         self._spareable = outputs.spareable_outputs(kept)
         self._differentiated: set[int] = set()
         self._compiled: dict[frozenset[int], CompiledGraph] = {}
-        self._symbols: set[Any] = set()
         self._draws = False
         self._copied: list[int] = []
         self._under_hooks: dict[Caps, tuple[Code, list[Pending]]] = {}
@@ -66,7 +78,10 @@ class StepGraph:
             self.first = self._first(final)
         finally:
             kept.real_inputs = None
-        self.first_caps = self._caps(kept.hints())
+
+    @property
+    def first_caps(self) -> Caps:
+        return self._caps(self.kept.hints())
 
     @property
     def spared(self) -> frozenset[int]:
@@ -126,19 +141,30 @@ class StepGraph:
                     results[index].register_hook(partial(self._note_gradient, index))
         return results
 
-    def learn_from(self, frontiers: Frontiers) -> None:
-        """Is shown each joint graph. The first says all that is needed, while Dynamo still takes guards."""
-        if self.kept.real_inputs is None:
-            return
+    def inspect(self, frontiers: Frontiers) -> _Findings:
         joint, lead = frontiers.joint.graph, frontiers.call.lead
-        self._symbols = {dim.symbol for dim in frontiers.call.dims}
-        self._draws = any(map(kinds.is_random, joint.nodes))
-        if self._spareable and not self._is_worth_sparing(frontiers):
+        spareable = outputs.spareable_outputs(self.kept)
+        copied = outputs.inputs_to_copy(self.kept, frontiers) if spareable else []
+        # The zeros that sparing saves have to outweigh the inputs that it copies.
+        copies = sum(outputs.traced_bytes(self.kept.inputs[place]) for place in copied)
+        zeros = sum(outputs.traced_bytes(example_of(self.kept.outputs[index])) for index in spareable)
+        sizes = frozenset(dim.symbol for dim in frontiers.call.dims)
+        is_worth_it = copies <= zeros and outputs.can_run_twice(joint)
+        self.learn(found := _Findings(sizes, any(map(kinds.is_random, joint.nodes)), copied, is_worth_it))
+        may_tile = self._setup.may_tile and self._least != AS_TAGGED
+        if self.kept.real_inputs is not None and may_tile and lead and (lead.hint or 0) < SHORT:
+            lead.guard(lead.lowest, SHORT)
+        return found
+
+    def learn(self, found: _Findings | None) -> None:
+        """The first findings say all that is needed, and come while Dynamo still waits."""
+        if self.kept.real_inputs is None or found is None:
+            return
+        self._symbols, self._draws, self._copied = set(found.symbols), found.draws, found.copied
+        if self._spareable and not found.is_worth_sparing:
             was_spared, self._spareable = self.spared, frozenset()
             if was_spared:
                 raise _CannotSpare
-        if self._setup.may_tile and self._least != AS_TAGGED and lead and (lead.hint or 0) < SHORT:
-            lead.guard(lead.lowest, SHORT)
 
     def _first(self, final: Callable[[StepGraph], Code | None]) -> Code:
         if code := final(self):
@@ -146,13 +172,6 @@ class StepGraph:
         code = self.compiled.within(self._least, tuple((hints := self.kept.hints()).items()))
         self._lowest[self._least, self._caps(hints)] = code
         return code
-
-    def _is_worth_sparing(self, frontiers: Frontiers) -> bool:
-        """The zeros that it saves have to outweigh the inputs that it copies."""
-        self._copied = outputs.inputs_to_copy(self.kept, frontiers)
-        copies = sum(outputs.traced_bytes(self.kept.inputs[place]) for place in self._copied)
-        zeros = sum(outputs.traced_bytes(example_of(self.kept.outputs[index])) for index in self._spareable)
-        return copies <= zeros and outputs.can_run_twice(frontiers.joint.graph)
 
     def _note_gradient(self, index: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
@@ -186,14 +205,20 @@ class _Sparing(Source):
     def search(self, work: Callable[[], Any]) -> Any:
         return self.kept.reopened(lambda _: work())
 
-    def inspect(self, frontiers: Frontiers) -> None:
-        self.graph.learn_from(frontiers)
+    def key(self) -> object:
+        return self.kept.real_inputs is None, self.graph.has_loss
 
-    def require(self, conditions: Sequence[Any]) -> None:
+    def inspect(self, frontiers: Frontiers) -> object:
+        return self.graph.inspect(frontiers)
+
+    def notes(self, pick: Pick) -> Sequence[str]:
+        return outputs.returned_notes(pick) if self.graph.has_loss else ()
+
+    def require(self, conditions: Sequence[Any]) -> tuple[Any, ...]:
         if self.kept.real_inputs is not None:
-            super().require(conditions)
+            return super().require(conditions)
+        return tuple(symbols.as_sympy(each) for each in conditions if isinstance(each, torch.SymBool))
 
-    def finish(self, code: Code, pick: Pick) -> Code:
-        notes = (*code.plan.notes, *(outputs.returned_notes(pick) if self.graph.has_loss else ()))
-        conditions = self.kept.late_guards(pick.conditions)
-        return replace(code, plan=replace(code.plan, notes=notes), conditions=conditions, spared=self.spared)
+    def finish(self, code: Code) -> Code:
+        self.graph.learn(code.findings)
+        return replace(code, conditions=(*self.kept.late_guards(), *code.conditions), spared=self.spared)

@@ -115,9 +115,13 @@ class Step:
         if not (self.foretell and self.survey and is_alone) or self.is_foreseen or self.routes:
             return None
         self.survey.notice([args[place] for place in call.graph.trained])
-        if call.graph.spared:
-            call.graph.compiled.frontiers()  # The joint graph shows what has to be kept for that.
-        if not (route := self.foretell(call, Footprint.alone(self._state(call.graph, args)))):
+        if call.graph.spared and not call.graph.compiled.setup.target.fused:
+            call.graph.compiled.frontiers()  # A plan with no margin could not take the state below as well.
+        state = self._state(call.graph, args)
+        route = self.foretell(call, Footprint.alone(state))
+        if route and state != (learned := self._state(call.graph, args)):  # Only the joint graph shows it.
+            route = self.foretell(call, Footprint.alone(learned))
+        if not route:
             return None
         self.routes, self.is_foreseen = [route], route.has_room
         return route.codes[0]

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._guards import TracingContext
-from torch._inductor import config
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor import codecache, config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.graph import GraphLowering
@@ -19,6 +18,7 @@ from torch._inductor.lowering import fallbacks, lowerings
 from torch._inductor.utils import BoxedBool
 
 PartitionerBase: Any = CustomPartitionerFn
+cache_dir, write_atomic = codecache.cache_dir, codecache.write_atomic
 
 
 def has_lowering(target: Any) -> bool:
@@ -107,15 +107,15 @@ def options_for_part() -> dict[str, Any]:
 def source_of(compiled: Any) -> str:
     if compiled.constants:
         raise NotImplementedError(
-            f"Inductor made the constants {list(compiled.constants)} for the body of a loop, whose code has to "
-            "stand alone. Pass tiling=False, and please report this."
+            f"Inductor made the constants {list(compiled.constants)} for the body of a loop, whose code "
+            "has to stand alone. Pass tiling=False, and please report this."
         )
     return compiled.source_code
 
 
 def load(source: str) -> Callable[[list[Any]], Any]:
     """The function of a module that Inductor generated."""
-    return PyCodeCache.load(source).call
+    return codecache.PyCodeCache.load(source).call
 
 
 @contextmanager

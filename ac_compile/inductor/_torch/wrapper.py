@@ -33,7 +33,7 @@ class Extent:
     """What is allocated for it, with padding."""
 
 
-class Ledger(Protocol):
+class Reader(Protocol):
     """Follows one generated function. Names are its variables; `end_line` ends each of its lines."""
 
     def allocate(self, name: str, extent: Extent) -> None: ...
@@ -41,16 +41,17 @@ class Ledger(Protocol):
     def release(self, name: str) -> None: ...
     def call(self, node: fx.Node | None, inputs: list[Extent]) -> None: ...
     def end_line(self) -> None: ...
-    def finish(self, outputs: list[str | None]) -> str:
-        """Returns a comment for the generated file, which the cache then keeps with it."""
-
+    def finish(self, outputs: list[str | None]) -> None: ...
     def may_hold(self, extent: Extent, start: int, stop: int) -> bool:
         """Whether to keep a freed buffer for reuse over these lines. If so, it is counted."""
 
+    def comment(self) -> str:
+        """For the generated file, which the cache then keeps with it."""
+
 
 @contextmanager
-def reading(new_ledger: Callable[[bool], Ledger]) -> Iterator[None]:
-    """Feeds each generated function to a ledger. `new_ledger` is told if it is a subgraph's."""
+def reading(new_reader: Callable[[bool], Reader]) -> Iterator[None]:
+    """Feeds each generated function to a reader. `new_reader` is told if it is a subgraph's."""
     calls: dict[Any, dict[int, list[Any]]] = {}
 
     def note_call(original: Callable[..., Any], scheduler: Any, node: Any) -> None:
@@ -64,16 +65,17 @@ def reading(new_ledger: Callable[[bool], Ledger]) -> Iterator[None]:
         calls.setdefault(code, {}).setdefault(max(end - 1, 0), []).append(node.node)
 
     def plan_reuse(original: Callable[..., Any], code: Any) -> None:
-        ledger = new_ledger(isinstance(code, lines.SubgraphPythonWrapperCodegen))
+        reader = new_reader(isinstance(code, lines.SubgraphPythonWrapperCodegen))
         position = {id(line): index for index, line in enumerate(code.lines)}
-        _replay(code, calls.get(code, {}), ledger)
-        code.header.writeline(ledger.finish([_name(output) for output in code.get_graph_outputs()]))
+        _replay(code, calls.get(code, {}), reader)
+        reader.finish([_name(output) for output in code.get_graph_outputs()])
 
         def should_reuse(_: Any, allocation: Any, free: Any, size: int) -> bool:
-            return ledger.may_hold(_extent(allocation.node), position[id(free)], position[id(allocation)])
+            return reader.may_hold(_extent(allocation.node), position[id(free)], position[id(allocation)])
 
         with wrapped(lines.AllocateLine, "should_reuse_buffer", should_reuse):
             original(code)
+        code.header.writeline(reader.comment())
         _protect_saved_tensors(code)
 
     with (
@@ -97,7 +99,7 @@ def rewriting(change: Callable[[str], str]) -> AbstractContextManager[None]:
     return wrapped(GraphLowering, "codegen", codegen)
 
 
-def _replay(code: Any, calls: dict[int, list[Any]], ledger: Ledger) -> None:
+def _replay(code: Any, calls: dict[int, list[Any]], reader: Reader) -> None:
     allocated: set[str] = set()
     for index, line in enumerate(code.lines):
         name = line.node.get_name() if isinstance(line, (lines.MemoryPlanningLine, *_FREES)) else ""
@@ -105,20 +107,20 @@ def _replay(code: Any, calls: dict[int, list[Any]], ledger: Ledger) -> None:
             pass
         elif isinstance(line, lines.AllocateLine):
             allocated.add(name)
-            ledger.allocate(name, _extent(line.node))
+            reader.allocate(name, _extent(line.node))
         elif isinstance(line, (lines.ReuseLine, lines.ReinterpretLine)):
             allocated.add(line.reused_as.get_name())
-            ledger.alias(line.reused_as.get_name(), [name])
+            reader.alias(line.reused_as.get_name(), [name])
             if isinstance(line, lines.ReuseLine):
-                ledger.release(name)
+                reader.release(name)
         elif isinstance(line, _FREES):
-            ledger.release(name)
+            reader.release(name)
         for kernel in calls.get(index, ()):
-            _replay_call(kernel, allocated, ledger)
-        ledger.end_line()
+            _replay_call(kernel, allocated, reader)
+        reader.end_line()
 
 
-def _replay_call(kernel: Any, allocated: set[str], ledger: Ledger) -> None:
+def _replay_call(kernel: Any, allocated: set[str], reader: Reader) -> None:
     name = kernel.get_name()
     if isinstance(kernel, ir.MultiOutput):
         # The element was allocated with its tuple, which holds it until the tuple is deleted.
@@ -132,21 +134,21 @@ def _replay_call(kernel: Any, allocated: set[str], ledger: Ledger) -> None:
     aliased = [kernel.inputs[0].get_name()] if is_in_place else list(kernel.get_inputs_that_alias_output())
     for buffer in elements or [kernel]:
         if aliased:
-            ledger.alias(buffer.get_name(), aliased)
+            reader.alias(buffer.get_name(), aliased)
         elif buffer.get_name() not in allocated and type(buffer.get_output_spec()) in (
             ir.FixedLayout,
             ir.FlexibleLayout,
         ):
-            ledger.allocate(buffer.get_name(), _extent(buffer))
+            reader.allocate(buffer.get_name(), _extent(buffer))
     if elements:
-        ledger.alias(name, [element.get_name() for element in elements])
+        reader.alias(name, [element.get_name() for element in elements])
         for element in elements:
             if element.get_operation_name() in V.graph.removed_operations:
-                ledger.release(element.get_name())
+                reader.release(element.get_name())
     tensors = [
         x for x in ir.pytree.tree_leaves(kernel.inputs) if isinstance(x, ir.IRNode) and x.has_tensor_output()
     ]
-    ledger.call(
+    reader.call(
         getattr(kernel, "fx_node", None), [_extent(x, sized=False) for x in tensors if x.maybe_get_stride()]
     )
 

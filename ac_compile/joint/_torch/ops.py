@@ -44,10 +44,12 @@ def is_operator(target: Any) -> bool:
     return isinstance(target, OpOverload)
 
 
+@cache
 def is_builtin(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
 
 
+@cache
 def is_collective(target: Any) -> bool:
     return isinstance(target, OpOverload) and ("c10d" in target.namespace or target.namespace == "_dtensor")
 
@@ -74,15 +76,18 @@ def is_concatenation(target: Any) -> bool:
     return target is torch.ops.aten.cat.default
 
 
+@cache
 def is_inductor_draw(target: Any) -> bool:
     """These are a function of their seed, so they repeat like any pure op."""
     return name_of(target) in ("inductor_random", "inductor_randint")
 
 
+@cache
 def is_pointwise(target: Any) -> bool:
     return isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags
 
 
+@cache
 def is_mutating(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 

@@ -21,7 +21,6 @@ from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...eager import tensors
-from ...graph import uncached
 from ...joint import leaves
 
 _guards_known_to_dynamo: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -98,11 +97,8 @@ class Kept:
         return module
 
     def reopened(self, work: Callable[[Sequence[Any]], Any]) -> Any:
-        """Runs `work` on the inputs as if Dynamo were still compiling this graph.
-
-        A hit in AOTAutograd's cache would hide the joint graph, which other plans are searched on.
-        """
-        with _disable_current_modes(), uncached():
+        """Runs `work` on the inputs as if Dynamo were still compiling this graph."""
+        with _disable_current_modes():
             if self.real_inputs is not None:
                 return work(self.real_inputs)
             context = copy.copy(self._context)
@@ -112,13 +108,12 @@ class Kept:
             with compile_lock, self._modes(), self._thawed(), compiling, tracing(context):
                 return preserve_global_state(work)(self.inputs)
 
-    def late_guards(self, conditions: Sequence[Any]) -> tuple[sympy.Expr, ...]:
-        """These, and what lowerings have assumed of the sizes since Dynamo stopped taking guards."""
+    def late_guards(self) -> tuple[sympy.Expr, ...]:
+        """What lowerings have assumed of the sizes since Dynamo stopped taking guards."""
         if self.real_inputs is not None:
             return ()
-        guards = self._shape_env.guards[_guards_known_to_dynamo[self._shape_env] :]
-        return *(guard.expr for guard in guards), *(
-            c.node.expr for c in conditions if isinstance(c, torch.SymBool)
+        return tuple(
+            guard.expr for guard in self._shape_env.guards[_guards_known_to_dynamo[self._shape_env] :]
         )
 
     def satisfies(self, args: Sequence[Any], guards: Sequence[sympy.Expr]) -> bool:

@@ -1,0 +1,31 @@
+"""Keeps the figures that searches gave, beside Inductor's caches, so that a second process traces nothing.
+
+They only guide which code is asked for, and each code brings its own read-back. So a wrong file could cost
+time, but no budget. Files go by the name of a tracing, which is random and is kept in AOTAutograd's cache
+entry. Whatever changes that entry's key therefore leaves them behind.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+
+from ..inductor import calling
+from .limits import Cost
+
+
+def remembered(trace: str, question: object, search: Callable[[], list[Cost]]) -> list[Cost]:
+    name = hashlib.sha256(repr(question).encode()).hexdigest()
+    path = Path(calling.cache_dir(), "ac_compile", trace, f"{name}.json")
+    with suppress(OSError, ValueError, TypeError):
+        rows = json.loads(path.read_text())
+        if costs := [Cost(int(peak), int(held), float(seconds)) for peak, held, seconds in rows]:
+            return costs
+    costs = search()
+    with suppress(OSError):
+        calling.write_atomic(str(path), json.dumps(list(map(astuple, costs))), make_dirs=True)
+    return costs
