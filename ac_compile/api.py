@@ -125,7 +125,8 @@ def compile(
         return model
     model = training.unwrapped(model)
     run = training.TrainingRun(training.Models(model), chosen.budget, chosen.on_miss, is_module)
-    options["backend"] = _StepBackend(chosen.compiler, chosen.tiling, bool(chosen.budget))
+    may_cut = bool(chosen.budget) and not chosen.budget.lowest and wanted is None
+    options["backend"] = _StepBackend(chosen.compiler, chosen.tiling, bool(chosen.budget), may_cut)
     caller = training.Caller(model, run, partial(find_blocks, wanted) if wanted else None, loss_only, options)
     if not is_module:
         return training.wrap(model, caller)
@@ -199,11 +200,13 @@ class _StepBackend(_AnyBackend):
     """Its graphs get their limits from the step that calls them, so models with equal settings share them."""
 
     has_budget: bool
+    may_cut: bool
+    """Whether a deep model may run as sections. The caller clears it if they will not do."""
     draws_as_eager: bool = False
     """Set by the caller, which sees to it. As a field, it keeps such graphs apart from the others."""
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
-        return training.compile_for_steps(module, inputs, setup, self.has_budget)
+        return training.compile_for_steps(module, inputs, setup, self.has_budget, self.may_cut)
 
 
 def _raising(error: Exception) -> Run:

@@ -65,10 +65,10 @@ def _module_name(node: fx.Node) -> str | None:
     paths = [path for path, *_ in stack.values()]
     # A library may keep a function in a global module, which is no part of the model.
     innermost = next((path for path in reversed(paths) if "G['__import_" not in path), "")
-    return _dotted(innermost)
+    return dotted(innermost)
 
 
-def _dotted(path: str) -> str:
+def dotted(path: str) -> str:
     """From Dynamo's spelling, such as getattr(L['self'].layers, '0')._modules['mlp']."""
     steps = [key or index or attribute for _, key, index, attribute in _STEP.findall(path)]
     if steps and steps[0] in _WHOLE_MODEL:

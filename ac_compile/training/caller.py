@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from .huggingface import Layers
 from .lookout import Lookout
 from .outputs import only_loss
 from .run import TrainingRun
+from .sections import NeedsWholeGraph
 from .stand_ins import MODEL_FRAME, ORIGINAL, Apart, Scope, block_frame, note_break, scope
 from .step import current
 from .survey import reachable
@@ -98,9 +99,12 @@ class Caller:
         states = generators.states_for([*reachable((args, kwargs))]) if is_at_risk else []
         result = _enter(self._target, False, args, kwargs)
         if generators.have_moved(states):
-            self._options = self._options | {"backend": replace(backend, draws_as_eager=True)}
-            self._make_entries()
+            self._change_backend(draws_as_eager=True)
         return result
+
+    def _change_backend(self, **fields: bool) -> None:
+        self._options = self._options | {"backend": replace(self._options["backend"], **fields)}
+        self._make_entries()
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         models, has_budget = self.run.models, bool(self.run.budget)
@@ -126,6 +130,9 @@ class Caller:
                     stack.enter_context(logs.unguarded_logs(even_empty=not self._is_module))
                 if self._options["backend"].draws_as_eager:
                     stack.enter_context(calling.eager_draws())
+                with suppress(NeedsWholeGraph):
+                    return self._entry(self._target, loss_only, args, kwargs)
+                self._change_backend(may_cut=False)
                 return self._entry(self._target, loss_only, args, kwargs)
         except dynamo.OutOfRecompiles as error:
             raise RuntimeError(

@@ -21,6 +21,7 @@ from ._torch.lasting import WhileNeeded
 from .assigning import GraphCall, admitted
 from .graphs import StepGraph
 from .inference import InferenceGraph
+from .sections import Compiled, Sections, worth_cutting
 from .stand_ins import BLOCK_FRAME, MODEL_FRAME, scope
 from .step import current
 
@@ -31,7 +32,7 @@ _last_compiled: weakref.WeakKeyDictionary[types.CodeType, tuple[int, int, int]] 
 
 
 def compile_for_steps(
-    module: fx.GraphModule, inputs: Sequence[Any], setup: Setup, has_budget: bool
+    module: fx.GraphModule, inputs: Sequence[Any], setup: Setup, has_budget: bool, may_cut: bool
 ) -> Callable[..., Any]:
     if dispatch.inside_custom_function():
         return module.forward  # It is hand-written to be lean, and is measured with its backward.
@@ -43,10 +44,17 @@ def compile_for_steps(
     if calling and not calling.is_strict:
         _skip_if_restless(kept, calling.number)
     role = {MODEL_FRAME: "model", BLOCK_FRAME: "block"}.get(kept.code.co_name.rpartition("_")[0], "")
+    compile_one = partial(_compiled, setup, has_budget)
+    if may_cut and role == "model" and kept.ends_frame and (sections := worth_cutting(module)):
+        return Sections(kept, sections, compile_one)
+    return compile_one(kept, role)[0]
+
+
+def _compiled(setup: Setup, has_budget: bool, kept: Kept, role: str) -> Compiled:
     graph = StepGraph(kept, setup, has_budget, role, _final_code)
     if graph.first.has_backward:
-        return partial(_run_training, graph)
-    return partial(_run_inference, InferenceGraph(kept, graph.first.run, setup.target.fused))
+        return partial(_run_training, graph), graph
+    return partial(_run_inference, InferenceGraph(kept, graph.first.run, setup.target.fused)), None
 
 
 def _final_code(graph: StepGraph) -> Code | None:

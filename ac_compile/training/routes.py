@@ -176,7 +176,7 @@ class Routes:
         found = [route for route in found if route.untraced == untraced]
         return [r for r in found if all(looseness[r] <= looseness[o] for o in found if o.branch == r.branch)]
 
-    def start_again(self, untraced: frozenset[int]) -> None:
+    def start_again(self, untraced: frozenset[int] | None) -> None:
         self.untraced, self._known = untraced, []
         self.outcomes.clear()
 

@@ -25,7 +25,7 @@ from .inputs import Inputs
 from .judge import TOLERATED, Judge, OpenStep
 from .models import Models
 from .pending import Pending
-from .routes import HEADROOM, Route, Routes
+from .routes import HEADROOM, Route, Routes, limit_of
 from .step import Step, current
 from .survey import Survey, reachable
 
@@ -110,6 +110,8 @@ class TrainingRun:
         )
         step.vet = partial(self._judge.vet, allowance) if may_refuse else None
         step.foretell = partial(self._foretell, routes, inputs.sizes, device)
+        step.limit_of = partial(limit_of, self.budget, free=allowance.safe if allowance else 0)
+        step.forget_routes = self._forget_routes
         step.on_rerun = partial(self._judge.check_rerun, weakref.ref(step))
         self._open.append(opened := OpenStep(step, routes, inputs.sizes, allowance))
         return opened
@@ -141,6 +143,11 @@ class TrainingRun:
         with self._judge.lock:
             routes.add(route, was_over=False)
         return route
+
+    def _forget_routes(self) -> None:
+        with self._judge.lock:
+            for routes in self._routes.values():
+                routes.start_again(routes.untraced)
 
     def _solve(self, route: Route, allowance: Allowance | None) -> None:
         route.solve(self.budget, allowance.safe if allowance else 0)

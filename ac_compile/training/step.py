@@ -15,6 +15,7 @@ from .footprint import Footprint
 from .graphs import StepGraph
 from .pending import Pending
 from .routes import Route, tightest
+from .sharing import Surroundings
 from .stretches import Stretch, Trail
 from .survey import Survey
 
@@ -49,6 +50,8 @@ class Step:
         """May refuse a graph that is the whole step, before it runs."""
         self.foretell: Callable[[GraphCall, Footprint], Route | None] | None = None
         """Plans for a graph that is the whole step, with no need to run it first."""
+        self.limit_of: Callable[[Sequence[GraphCall], Surroundings], int] | None = None
+        self.forget_routes: Callable[[], None] = lambda: None
         self.on_rerun: Callable[[int, Code], None] = lambda *_: None
         self.breaks: Breaks | None = None
         self.outcome: Assignment | None = None
@@ -57,6 +60,11 @@ class Step:
     def eager_bytes(self) -> int:
         """What eager code holds now."""
         return self.survey.live - self._given_up if self.survey else 0
+
+    def start_afresh(self) -> None:
+        """Before its first call. The graphs that earlier steps ran will not run again."""
+        self.routes, self.is_foreseen = [], False
+        self.forget_routes()
 
     def run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
         return self.survey.watcher.ignoring(self._run, graph, args) if self.survey else self._run(graph, args)

@@ -1,0 +1,177 @@
+"""Cuts a Dynamo graph at the edges of its blocks, so that equal ones can share a graph.
+
+Dynamo has traced and guarded every block, so two sections with the same nodes and the same kinds of input are
+the same function. A graph with anything that could not cross a cut unchanged is left whole.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.output_graph import GraphCompileReason
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+
+from ...joint import symbols
+from ...joint.names import dotted
+from .kept import example_of
+
+_SAYS_NOTHING_TO_LATER_NODES = (operator.setitem, torch._C._log_api_usage_once, torch._assert, torch._check)
+_STEERING = ("custom", "memory_budget", "tensor_dict")
+"""Keys of `meta` that change how a node is compiled."""
+
+
+@dataclass(eq=False)
+class Section:
+    nodes: list[fx.Node]
+    autocasts: list[fx.Node]
+    """Those that are open as it begins."""
+    sizes: list[fx.Node]
+    """The graph's symbolic sizes. Every section gets them all."""
+
+    @cached_property
+    def inputs(self) -> list[fx.Node]:
+        own = {*self.nodes, *self.autocasts}
+        read = (source for node in self.nodes for source in node.all_input_nodes if source not in own)
+        return list(dict.fromkeys([*self.sizes, *read]))
+
+    @cached_property
+    def outputs(self) -> list[fx.Node]:
+        own = set(self.nodes)
+        return [n for n in self.nodes if n.target is not _enter_autocast and not own.issuperset(n.users)]
+
+    @cached_property
+    def form(self) -> Hashable:
+        """Equal for sections that compute the same. One with a subgraph or a constant equals no other."""
+        nodes = [*self.inputs, *self.autocasts, *self.nodes]
+        places = {node: place for place, node in enumerate(nodes)}
+        storages = [getattr(example_of(node), "untyped_storage", object)() for node in self.inputs]
+        given = (
+            (_kind(example_of(node)), storages.index(storage), _steering(node))
+            for node, storage in zip(self.inputs, storages, strict=True)
+        )
+        steps = (
+            (n.op, n.target, repr(fx.map_arg((n.args, n.kwargs), lambda x: {places[x]})), _steering(n))
+            for n in nodes[len(self.inputs) :]
+        )
+        return (*given, *steps, *(places[node] for node in self.outputs))
+
+    def as_graph(self, whole: fx.GraphModule, is_last: bool) -> fx.GraphModule:
+        graph, copies = fx.Graph(), {}
+        for place, node in enumerate(self.inputs):
+            copies[node] = graph.placeholder(f"given_{place}")
+            copies[node].meta = {key: value for key, value in node.meta.items() if key != "grapharg"}
+            copies[node]._dynamo_source = getattr(node, "_dynamo_source", None)
+        for node in (*self.autocasts, *self.nodes):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        for node in reversed(_open_after(self.autocasts, self.nodes)):
+            graph.call_function(_exit_autocast, (copies[node],))
+        graph.output(tuple(copies[node] for node in self.outputs))
+        module: Any = fx.GraphModule(whole, graph)
+        module.meta, module._param_name_to_source = dict(whole.meta), whole._param_name_to_source
+        module.compile_subgraph_reason = GraphCompileReason("a section ends", [], graph_break=not is_last)
+        return module
+
+    def examples(self, given: dict[fx.Node, Any]) -> list[Any]:
+        """What Dynamo gave, and for what earlier sections compute, fake tensors of the backend's own mode."""
+        return [given[node] if node in given else _like(example_of(node)) for node in self.inputs]
+
+
+def sections_of(module: fx.GraphModule, depth: int) -> list[Section]:
+    """A block is a module in a list, inside `depth` others. Empty if the graph cannot be cut so."""
+    if dict(module.named_children()).keys() - {node.target for node in module.graph.nodes}:
+        return []  # They are saved-tensor hooks.
+    placeholders = module.graph.find_nodes(op="placeholder")
+    sizes = [node for node in placeholders if isinstance(example_of(node), torch.SymInt)]
+    sections, block = [Section([], [], sizes)], None
+    for node in module.graph.nodes:
+        if node.op not in ("placeholder", "output"):
+            if (owner := _block_of(node, depth)) != block and (last := sections[-1]).nodes:
+                sections.append(Section([], _open_after(last.autocasts, last.nodes), sizes))
+            sections[-1].nodes.append(node)
+            block = owner
+    crossing = (node for section in sections for node in section.inputs)
+    if all(map(_can_cross, crossing)) and all(map(_leaves_no_state, sections)):
+        return [section for section in sections if section.outputs or _does_anything(section)]
+    return []
+
+
+def laid_out(value: Any, node: fx.Node) -> Any:
+    """As it was traced. Dynamo would guard on that, and a compiler need not keep to it."""
+    example = example_of(node)
+    if not isinstance(example, torch.Tensor) or (order := _dense_order(node)) is None:
+        return value
+    if order == sorted(order):
+        return value.contiguous()
+    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def _dense_order(node: fx.Node) -> list[int] | None:
+    """From the outermost dimension inwards. None for a view with gaps or repeats."""
+    if "ac_compile_order" not in node.meta:
+        example = example_of(node)
+        shape, strides = ([*map(symbols.traced_value, each)] for each in (example.shape, example.stride()))
+        traced = torch.empty_strided(shape, strides, device="meta")
+        order = [*range(traced.dim())] if traced.is_contiguous() else [*traced.dim_order()]
+        node.meta["ac_compile_order"] = order if traced.permute(order).is_contiguous() else None
+    return node.meta["ac_compile_order"]
+
+
+def _block_of(node: fx.Node, depth: int) -> object:
+    stack = node.meta.get("nn_module_stack", {}).items()
+    listed = [call for call, (path, _) in stack if dotted(path).rpartition(".")[2].isdigit()]
+    return listed[depth] if depth < len(listed) else None
+
+
+def _open_after(before: Sequence[fx.Node], nodes: Sequence[fx.Node]) -> list[fx.Node]:
+    closed = {node.args[0] for node in nodes if node.target is _exit_autocast}
+    return [node for node in (*before, *nodes) if node.target is _enter_autocast and node not in closed]
+
+
+def _does_anything(section: Section) -> bool:
+    return any(node.target not in (_enter_autocast, _exit_autocast) for node in section.nodes)
+
+
+def _can_cross(node: fx.Node) -> bool:
+    value = example_of(node)
+    if isinstance(value, torch.SymInt):
+        return not symbols.is_data_dependent(value)
+    if type(value) is not FakeTensor or value.layout != torch.strided or value.is_conj() or value.is_neg():
+        return False
+    # A write to what was computed may be seen through an alias, which a section would not know of.
+    is_written = node.op != "placeholder" and value._version > 0
+    return not is_written and not any(map(symbols.is_data_dependent, value.shape))
+
+
+def _leaves_no_state(section: Section) -> bool:
+    """A node that gives nothing is there to switch something, as a choice of attention kernels is."""
+    switches = [n for n in section.nodes if n.op == "call_function" and not n.users and example_of(n) is None]
+    modes = [node.args[0] for node in switches if node.target is torch._C._set_grad_enabled]
+    known = (*_SAYS_NOTHING_TO_LATER_NODES, _exit_autocast, torch._C._set_grad_enabled)
+    return all(node.target in known for node in switches) and modes[-1:] in ([], [True])
+
+
+def _kind(value: Any) -> Hashable:
+    if not isinstance(value, torch.Tensor):
+        return symbols.expression(value)
+    numbers = map(symbols.expression, (*value.shape, *value.stride(), value.storage_offset()))
+    return *numbers, value.dtype, value.device, value.requires_grad, isinstance(value, torch.nn.Parameter)
+
+
+def _steering(node: fx.Node) -> str:
+    return repr([node.meta.get(key) for key in _STEERING])
+
+
+def _like(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    with TracingContext.get().fake_mode:  # type: ignore[union-attr]
+        made = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+    return made.requires_grad_(value.requires_grad)

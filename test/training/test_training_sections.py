@@ -1,0 +1,149 @@
+"""Equal blocks are found without `blocks=`, and the whole graph takes over where sections will not do."""
+
+import copy
+
+import pytest
+import torch
+from tiny_transformers import FAMILIES
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from training_kit import EXACT, WIDTH, Block, Stack, check_half, rows, train
+
+import ac_compile
+from ac_compile.training import frames, sections
+
+DEPTH = 12
+
+
+@pytest.fixture(autouse=True)
+def small_models_count(monkeypatch):
+    monkeypatch.setattr(sections, "LEAST_SPARED", 40)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The number of nodes in each graph that is compiled."""
+    sizes, compile_one = [], frames._compiled
+
+    def noting(setup, has_budget, kept, role):
+        sizes.append(len(kept.module.graph.nodes))
+        return compile_one(setup, has_budget, kept, role)
+
+    monkeypatch.setattr(frames, "_compiled", noting)
+    return sizes
+
+
+def is_cut(sizes):
+    return max(sizes) < 30
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_equal_blocks_are_compiled_once(compiler, compiled):
+    peaks, budget = check_half(Stack(DEPTH), [(rows(),)] * 3, compiler=compiler)
+    assert is_cut(compiled) and len(compiled) == 3  # The first block's input needs no gradient.
+    assert peaks[-1] > 0.8 * budget
+
+
+def test_sections_draw_as_eager_does(compiled):
+    check_half(Stack(DEPTH, dropout=0.2), [(rows(),)] * 3)
+    assert is_cut(compiled)
+
+
+class Scaled(Block):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return super().forward(x) * self.factor
+
+
+def test_blocks_that_differ_in_a_number_or_a_frozen_weight_get_graphs_of_their_own(compiled):
+    model = Stack(0)
+    model.blocks.extend(Scaled(0.5 if place == 5 else 1.0) for place in range(DEPTH))
+    model.blocks[7].up.weight.requires_grad_(False)
+    check_half(model, [(rows(),)] * 3)
+    assert is_cut(compiled) and len(compiled) == 5
+
+
+class Conditioned(Block):
+    def forward(self, x, condition):
+        return super().forward(x + condition)
+
+
+class Skipping(nn.Module):
+    """Every block reads one computed tensor, which is not contiguous. The head has the stem's weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.blocks = nn.Linear(WIDTH, WIDTH), nn.ModuleList(Conditioned() for _ in range(DEPTH))
+
+    def forward(self, x):
+        x = first = self.stem(x)
+        condition = (self.stem.weight @ x.T).sin().T
+        for block in self.blocks:
+            x = block(x, condition)
+        return (self.stem(x) + first).square().mean()
+
+
+def test_values_and_weights_that_several_sections_read(compiled):
+    check_half(Skipping(), [(rows(),)] * 3)
+    assert is_cut(compiled)
+
+
+def test_lengths_that_vary(compiled):
+    check_half(Stack(DEPTH), [(rows(count=count),) for count in (1024, 700, 900, 1024, 300)])
+    assert is_cut(compiled)
+
+
+class Inside(Stack):
+    def __init__(self, context):
+        super().__init__(DEPTH)
+        self.context = context
+
+    def forward(self, x):
+        with self.context():
+            return super().forward(x)
+
+
+def test_an_autocast_reaches_every_section(compiled):
+    check_half(Inside(lambda: torch.autocast("cpu", torch.bfloat16)), [(rows(),)] * 3, share=0.6)
+    assert is_cut(compiled)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: Inside(lambda: sdpa_kernel(SDPBackend.MATH)), lambda: Stack(DEPTH, lambda x: x.mul_(0.9))],
+    ids=["a setting", "a write"],
+)
+def test_what_cannot_cross_a_cut_keeps_the_graph_whole(build, compiled):
+    check_half(build(), [(rows(),)] * 2)
+    assert len(compiled) == 1
+
+
+def test_a_budget_that_only_the_whole_graph_meets_holds_from_the_first_step(compiled):
+    model, batches = Stack(DEPTH), [(rows(),)] * 2
+    (floor, _), _ = train(ac_compile.compile(copy.deepcopy(model), "min", **EXACT), batches)
+    (usual, _), _ = train(copy.deepcopy(model), batches)
+    check_half(model, batches, share=1.02 * floor / usual)
+    assert not is_cut(compiled[-1:]) and is_cut(compiled[1:-1])
+
+
+def test_the_whole_graph_takes_over_once_repeats_have_cost_as_much_as_compiling_it(compiled, monkeypatch):
+    monkeypatch.setattr(sections, "SECONDS_FOR_A_NODE", 1e-9)
+    check_half(Stack(DEPTH), [(rows(),)] * 4)
+    assert not is_cut(compiled[-1:]) and is_cut(compiled[:-1])
+
+
+def test_sections_stay_if_they_repeat_nothing(compiled, monkeypatch):
+    monkeypatch.setattr(sections, "SECONDS_FOR_A_NODE", 1e-9)
+    check_half(Stack(DEPTH), [(rows(),)] * 4, share=2)
+    assert is_cut(compiled)
+
+
+@pytest.mark.parametrize(("family", "use_cache"), [("llama", True), ("gpt2", False)])
+def test_transformers_with_padding_and_dropout(family, use_cache, compiled):
+    model, batch = FAMILIES[family](layers=6)
+    batches = [batch(4, 64) | {"use_cache": use_cache} for _ in range(3)]
+    check_half(model.train(), batches, lambda result: result.loss, share=0.6)
+    assert len(compiled) == 3
