@@ -9,7 +9,7 @@ from ._torch.dynamo import borders_eager_checkpoint, with_own_cache
 from .caching import Code
 from .compiled import CompiledGraph, Source
 from .frontier import Frontier
-from .limits import AS_TAGGED, FASTEST, LEANEST, LOWEST, UNBUDGETED, Cost, Limits
+from .limits import AS_TAGGED, FASTEST, LEAN, LEANEST, LOWEST, UNBUDGETED, Cost, Limits
 from .lowering import Setup
 from .pick import Pick
 from .ranges import Caps, Reach
@@ -17,6 +17,7 @@ from .ranges import Caps, Reach
 __all__ = [
     "AS_TAGGED",
     "FASTEST",
+    "LEAN",
     "LEANEST",
     "LOWEST",
     "UNBUDGETED",

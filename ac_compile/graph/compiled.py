@@ -25,7 +25,7 @@ from .caching import Code
 from .contest import WORTH_TILING
 from .frontier import Frontier
 from .frontiers import Frontiers
-from .limits import LEANEST, LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
+from .limits import EXTREMES, LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
 from .lowering import Lowering, Setup, Stop
 from .pick import Pick
 from .progress import PLANNING, TRACING, progress
@@ -92,13 +92,16 @@ class CompiledGraph:
         self._findings: object = None
         self._trace = ""
 
-    def within(self, limits: Limits, cover: Reach | Caps) -> Code:
-        """Code whose read-back is within the limits, or else the lowest that there is."""
+    def within(self, limits: Limits, cover: Reach | Caps, negligible: float = 0.0) -> Code:
+        """Code whose read-back is within the limits, or else the lowest that there is.
+
+        Nothing is compiled to save `negligible` seconds.
+        """
         lowest = self._answers.get((LOWEST, cover))
         if lowest and limits.peak <= lowest.cost.peak:
             return lowest
         if (limits, cover) not in self._answers:
-            self._answers[limits, cover] = self._compile_until_within(limits, cover)
+            self._answers[limits, cover] = self._compile_until_within(limits, cover, negligible)
         return self._answers[limits, cover]
 
     def unbudgeted(self, cover: Reach | Caps) -> Cost:
@@ -149,23 +152,23 @@ class CompiledGraph:
             return afresh()
         return remembered(self._trace, (question, len(self._codes)), afresh)
 
-    def _compile_until_within(self, limits: Limits, cover: Reach | Caps) -> Code:
+    def _compile_until_within(self, limits: Limits, cover: Reach | Caps, negligible: float) -> Code:
         asked = limits
-        code = self._code(limits, asked, cover)
+        code = self._code(limits, asked, cover, negligible)
         for margin in (*RETRY_MARGINS, None):
             if code.is_last_resort or limits.admit(code.cost):
                 break
             log.debug("planned %s, compiled %s, for %s: planning again", code.planned, code.cost, limits)
             asked = limits.last_resort(code.cost) if margin is None else _less(limits, asked, code, margin)
-            code = self._code(limits, asked, cover)
+            code = self._code(limits, asked, cover, negligible)
         return code
 
-    def _code(self, limits: Limits, asked: Limits, cover: Reach | Caps) -> Code:
+    def _code(self, limits: Limits, asked: Limits, cover: Reach | Caps, negligible: float) -> Code:
         if isinstance(cover, Reach) or limits.tags is not Tags.HINTS:
             return self._compile(limits, asked, cover)
-        return self._as_good(limits, asked, cover) or self._compile(limits, asked, cover)
+        return self._as_good(limits, asked, cover, negligible) or self._compile(limits, asked, cover)
 
-    def _as_good(self, limits: Limits, asked: Limits, caps: Caps) -> Code | None:
+    def _as_good(self, limits: Limits, asked: Limits, caps: Caps, negligible: float) -> Code | None:
         """Code that exists already, if what the planner would pick is not worth compiling."""
         if not self._codes:
             return None
@@ -192,11 +195,11 @@ class CompiledGraph:
         if twin := next((code for code in self._codes if code.cost in others[len(fitting) :]), None):
             return twin
         for cost, code in sorted(zip(others, fitting, strict=False), key=lambda pair: pair[0].seconds):
-            if cost.seconds <= tolerated(code) * picked.seconds or not asked.admit(picked):
+            if cost.seconds <= tolerated(code) * picked.seconds + negligible or not asked.admit(picked):
                 return code
         near = Limits(int(picked.peak * (1 + WORTH_TILING)), int(picked.held * (1 + WORTH_TILING)))
         lowest = (code for code in moved if code.is_last_resort and near.admit(code.cost))
-        return next(lowest, None) if limits in (LOWEST, LEANEST) else None
+        return next(lowest, None) if limits in EXTREMES else None
 
     def _compile(self, limits: Limits, asked: Limits, cover: Reach | Caps, must_run: bool = False) -> Code:
         picks = []
@@ -206,7 +209,7 @@ class CompiledGraph:
             code.plan = replace(code.plan, notes=(*code.plan.notes, *self.source.notes(pick)))
             code.conditions = self.source.require(pick.conditions)
             code.findings, code.trace = self._findings, self._trace
-            code.has_kernels = must_run or limits in (LOWEST, LEANEST) or limits.admit(code.planned)
+            code.has_kernels = must_run or limits in EXTREMES or limits.admit(code.planned)
             if limits.tags is Tags.HINTS:
                 code.style = pick.style
             picks.append(pick)
@@ -245,7 +248,9 @@ class CompiledGraph:
 
 def _aim(limits: Limits, asked: Limits) -> str:
     least = min(limits.peak, limits.held)
-    aim = {0: "its lowest plan", UNLIMITED: "with no budget"}.get(least) or f"within {format_bytes(least)}"
+    aim = {0: "its lowest plan", 1: "a first plan", UNLIMITED: "with no budget"}.get(
+        least
+    ) or f"within {format_bytes(least)}"
     return aim if asked == limits else f"{aim}, again after a miss"
 
 

@@ -15,7 +15,7 @@ from ..joint import Sizes, Tags, aot
 from ..lift import Target, lift
 from ..planner import Kind, Planner
 from .contest import Contest
-from .limits import AS_TAGGED, FASTEST, LEANEST, LOWEST, UNBUDGETED, UNLIMITED, Limits
+from .limits import AS_TAGGED, FASTEST, LEAN, LEANEST, LOWEST, UNBUDGETED, UNLIMITED, Limits
 from .pick import Pick
 
 # A spread has this many steps from the leanest plan to the fastest, and from the lowest. It only has to say
@@ -50,7 +50,7 @@ class Frontier:
         asked = [FASTEST, LOWEST, *(Limits(peak) for peak in _between(low.peak, high.peak, PEAK_LEVELS))]
         if not is_last:
             least = self.within(LEANEST).schedule.held
-            asked += LEANEST, *(Limits(held=held) for held in _between(least, high.held, HELD_LEVELS))
+            asked += LEAN, LEANEST, *(Limits(held=held) for held in _between(least, high.held, HELD_LEVELS))
         return list(map(self.within, asked))
 
     def known(self) -> list[Pick]:
@@ -69,8 +69,8 @@ class Frontier:
             # The user's own regions are a schedule too, and the search may not have met it.
             tagged = [self.within(AS_TAGGED)] if self.contest.lifted.facts.has_tags else []
             return min([self.contest.lowest, *tagged], key=lambda pick: pick.schedule.peak)
-        if limits == LEANEST:
-            return _leanest(self.within(LOWEST))
+        if limits in (LEANEST, LEAN):
+            return _leanest(self.within(LOWEST if limits == LEANEST else FASTEST))
         found = self.contest.within(limits.peak) if limits.held == UNLIMITED else self._holding(limits)
         if not limits.admit(found.schedule):
             found = self.within(limits.last_resort(found.schedule))

@@ -46,4 +46,7 @@ class Limits:
 
 
 FASTEST, LOWEST, LEANEST = Limits(), Limits(peak=0), Limits(held=0)
+LEAN = Limits(held=1)
+"""Holds as little as LEANEST, but at the fastest plan's peak, and so is many times quicker to compile."""
+EXTREMES = LOWEST, LEANEST, LEAN
 AS_TAGGED, UNBUDGETED = Limits(tags=Tags.BINDING), Limits(tags=Tags.IGNORED)

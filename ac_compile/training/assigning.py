@@ -17,7 +17,7 @@ from ..errors import BudgetError, budget_error
 from ..graph import FASTEST, LOWEST, Caps, Code, Cost
 from ..plan import NOTHING, Plan, format_bytes
 from .graphs import StepGraph
-from .sharing import Surroundings, heights, quickest, room_for, step_peak
+from .sharing import WORTH_A_PLAN, Surroundings, heights, room_for, seconds_of, step_peak, with_few_plans
 
 # Below this a plan repeats only what is free, and no tighter one is worth compiling.
 NEGLIGIBLE_SLOWDOWN = 1.01
@@ -128,9 +128,10 @@ def fastest_within(calls: Sequence[GraphCall], around: Surroundings, limit: int)
         alike: dict[tuple[GraphCall, Cost], list[int]] = {}
         for place, pair in enumerate(zip(calls, costs, strict=True)):
             alike.setdefault(pair, []).append(place)
-        codes = {}
+        codes, negligible = {}, WORTH_A_PLAN * seconds_of(costs)
         for (call, _), places in reversed(alike.items()):
-            code = call.graph.compiled.within(room_for(places, costs, around, limit), call.caps)
+            room = room_for(places, costs, around, limit)
+            code = call.graph.compiled.within(room, call.caps, negligible / len(places))
             for place in places:
                 codes[place], costs[place] = code, code.cost
         if fits(step_peak(costs, around), limit):
@@ -147,5 +148,4 @@ def _shares(calls: Sequence[GraphCall], around: Surroundings, limit: int) -> lis
         return [fastest[call] for call in calls]
     earlier = set(calls[:-1])
     offers = {call: call.graph.compiled.spread(call.caps, is_last=call not in earlier) for call in distinct}
-    taken = quickest([offers[call] for call in calls], around, limit)
-    return None if taken is None else [offers[call][index] for call, index in zip(calls, taken, strict=True)]
+    return with_few_plans([offers[call] for call in calls], around, limit)

@@ -45,7 +45,7 @@ class TracedBlock:
         return self._peak([call.graph.compiled.unbudgeted(call.caps) for call in self.calls])
 
     def _peak(self, costs: Sequence[Cost]) -> int:
-        return self.eager + step_peak(costs, Surroundings((0,) * len(costs), (0,) * (len(costs) + 1)))
+        return self.eager + step_peak(costs, Surroundings.level(len(costs)))
 
 
 class Breaks:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -116,7 +117,15 @@ class Caller:
         checkpointed = lambda: set(map(type, layers.checkpointed()))  # noqa: E731
         number = next(self._numbers)
         token = scope.set(
-            Scope(has_budget, self._block_entries, checkpointed, self._is_module, number, self._mark)
+            Scope(
+                has_budget,
+                self._block_entries,
+                checkpointed,
+                self._is_module,
+                number,
+                self._mark,
+                self._equal,
+            )
         )
         # Blocks may each need a graph, say for their index into a cache, and share their code.
         limit = max(self._block_count, 1)
@@ -154,7 +163,8 @@ class Caller:
                     torch.compile(entry, **self._options) if is_strict else entry
                 )
         self._layers, self._block_count = Layers(modules), len(blocks)
-        self._is_marked = False
+        kinds = Counter((type(block), *(p.shape for p in block.parameters())) for block in blocks)
+        self._equal, self._is_marked = min(kinds.values(), default=0), False
 
     def _mark(self) -> None:
         """A model that is one graph is left as it is."""

@@ -59,7 +59,9 @@ def _compiled(setup: Setup, has_budget: bool, kept: Kept, role: str) -> Compiled
 
 def _final_code(graph: StepGraph) -> Code | None:
     step, args = current.get(), graph.kept.real_inputs
-    return step.foretold(GraphCall(graph, graph.first_caps), args) if step and args is not None else None
+    if step is None or args is None:
+        return None
+    return step.foretold(call := GraphCall(graph, graph.first_caps), args) or step.quick_start(call)
 
 
 def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from ..eager import dispatch
-from ..graph import AS_TAGGED, LEANEST, LOWEST, Caps, Code, CompiledGraph, Limits, Pick, Setup, Source
+from ..graph import AS_TAGGED, LEAN, LEANEST, LOWEST, Caps, Code, CompiledGraph, Limits, Pick, Setup, Source
 from ..graph.frontiers import Frontiers
 from ..joint import kinds, rounded, symbols
 from . import outputs
@@ -47,12 +47,12 @@ class StepGraph:
     def __init__(
         self, kept: Kept, setup: Setup, has_budget: bool, role: str, final: Callable[[StepGraph], Code | None]
     ) -> None:
-        """Compiles `first` while Dynamo waits. `role` is "model" or "block" for such a frame, or empty.
+        """Compiles `first` while Dynamo waits. `role` is "model", "block", "section" or empty.
 
-        `final` gives the code that later steps will run, if that is known already.
+        `final` gives the code that this step will run, if that is not the lowest.
         """
         self.kept, self._setup = kept, setup
-        self.has_loss = role != "block" and outputs.returns_loss(kept)
+        self.has_loss = role not in ("block", "section") and outputs.returns_loss(kept)
         self.is_whole = role == "model" and kept.ends_frame
         shapes = (value.shape for value in kept.inputs if isinstance(value, torch.Tensor))
         self._symbols = set(symbols.symbols_in([*map(list, shapes)]))
@@ -60,7 +60,8 @@ class StepGraph:
         is_steady = kept.hints().keys() <= (self._symbols if setup.target.fused else set())
         self.is_predictable = self.is_whole and self.has_loss and is_steady
         # The last graph of a step needs a low peak. Any other must also hold little while the rest run.
-        self._least = AS_TAGGED if not has_budget else LOWEST if self.has_loss or self.is_whole else LEANEST
+        least = LOWEST if self.has_loss or self.is_whole else LEAN if role == "section" else LEANEST
+        self._least, self.is_block = least if has_budget else AS_TAGGED, role == "block"
         self._spareable = outputs.spareable_outputs(kept)
         self._differentiated: set[int] = set()
         self._compiled: dict[frozenset[int], CompiledGraph] = {}
@@ -109,7 +110,7 @@ class StepGraph:
 
     def lowest(self, caps: Caps, holds_least: bool = False) -> Code:
         """The plan for a call whose surroundings are not known."""
-        least = LEANEST if holds_least else self._least
+        least = LEANEST if holds_least and self._least != LEAN else self._least
         if least == AS_TAGGED:
             caps = self.first_caps
         elif (least, caps) not in self._lowest and len(self._lowest) >= MOST_EXACT:

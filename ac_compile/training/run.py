@@ -110,7 +110,8 @@ class TrainingRun:
         )
         step.vet = partial(self._judge.vet, allowance) if may_refuse else None
         step.foretell = partial(self._foretell, routes, inputs.sizes, device)
-        step.limit_of = partial(limit_of, self.budget, free=allowance.safe if allowance else 0)
+        if not self.budget.lowest:
+            step.limit_of = partial(limit_of, self.budget, free=allowance.safe if allowance else 0)
         step.forget_routes = self._forget_routes
         step.on_rerun = partial(self._judge.check_rerun, weakref.ref(step))
         self._open.append(opened := OpenStep(step, routes, inputs.sizes, allowance))

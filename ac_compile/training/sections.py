@@ -64,7 +64,7 @@ class Sections:
             if section.form not in forms:
                 module = section.as_graph(kept.module, is_last := section is sections[-1])
                 forms[section.form] = compile_one(
-                    Kept(module, section.examples(given)), "" if is_last else "block"
+                    Kept(module, section.examples(given)), "" if is_last else "section"
                 )
         self._compiled = [forms[section.form] for section in sections]
         last_readers = {node: section for section in sections for node in section.inputs}
@@ -97,8 +97,10 @@ class Sections:
         sizes = self._kept.values(args)
         graphs = (graph for _, graph in self._compiled if graph)
         calls = [GraphCall(graph, tuple((s, sizes[s]) for s, _ in graph.first_caps)) for graph in graphs]
-        lowest = step_peak([call.lowest().cost for call in calls], _level(calls, self._outside(sizes)))
-        return fits(lowest, step.limit_of(calls, _level(calls, 0)))
+        lowest = step_peak(
+            [call.lowest().cost for call in calls], Surroundings.level(len(calls), self._outside(sizes))
+        )
+        return fits(lowest, step.limit_of(calls, Surroundings.level(len(calls), 0)))
 
     def _outside(self, caps: dict[Any, int]) -> int:
         """At most, of what no section's plan counts. Gradients may be added up out of place."""
@@ -120,7 +122,3 @@ class Sections:
         eager = bytes_of((node for section in plain for node in section.nodes), False)
         returned = bytes_of(self._kept.outputs, False)
         return sum(gradients) + max(gradients, default=0) + 2 * passing + sum(eager) + sum(returned) + SLACK
-
-
-def _level(calls: Sequence[GraphCall], nbytes: int) -> Surroundings:
-    return Surroundings((nbytes,) * len(calls), (nbytes,) * (len(calls) + 1))

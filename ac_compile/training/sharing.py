@@ -17,6 +17,8 @@ MOST_STATES = 400
 """Partial assignments that are carried from call to call. It keeps the search linear in their number."""
 # Among equal calls the later ones keep their activations, since they give them up soonest.
 LATE_BIAS = 1e-7
+MOST_PLANS, WORTH_A_PLAN = 3, 0.01
+"""For the calls of one graph, and what each has to save of the step's time."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Surroundings:
     """While each call runs."""
     between: tuple[int, ...]
     """Before each call, and after the last."""
+
+    @classmethod
+    def level(cls, calls: int, nbytes: int = 0) -> Surroundings:
+        return cls((nbytes,) * calls, (nbytes,) * (calls + 1))
 
 
 def heights(costs: Sequence[Cost], around: Surroundings) -> list[int]:
@@ -69,6 +75,38 @@ def quickest(offers: Sequence[Sequence[Cost]], around: Surroundings, limit: int)
             ]
         )
     return list(states[-1][2]) if states else None
+
+
+def with_few_plans(offers: Sequence[Sequence[Cost]], around: Surroundings, limit: int) -> list[Cost] | None:
+    """Like `quickest`, but each plan is a compilation, so those that gain little are given up.
+
+    Calls of one graph share their list of offers.
+    """
+
+    def best(lists: dict[int, Sequence[Cost]]) -> list[Cost] | None:
+        offered = [lists[id(each)] for each in offers]
+        taken = quickest(offered, around, limit)
+        return taken and [each[index] for each, index in zip(offered, taken, strict=True)]  # type: ignore[return-value]
+
+    def used(costs: list[Cost]) -> dict[int, Sequence[Cost]]:
+        pairs = dict.fromkeys(zip(map(id, offers), costs, strict=True))
+        return {graph: [cost for each, cost in pairs if each == graph] for graph in dict(pairs.keys())}
+
+    if not (found := best({id(each): each for each in offers})):
+        return None
+    bearable = (1 + WORTH_A_PLAN) * seconds_of(found)
+    for graph in used(found):
+        while len(plans := (lists := used(found))[graph]) > 1:
+            fewer = (best(lists | {graph: [cost for cost in plans if cost != left]}) for left in plans)
+            other = min(filter(None, fewer), key=seconds_of, default=None)
+            if other is None or (len(plans) <= MOST_PLANS and seconds_of(other) > bearable):
+                break
+            found = other
+    return found
+
+
+def seconds_of(costs: Sequence[Cost]) -> float:
+    return sum(cost.seconds for cost in costs)
 
 
 def _undominated(

@@ -39,6 +39,8 @@ class Scope:
     number: int = 0
     on_break: Callable[[], None] = lambda: None
     """Is called before a model runs that is not one graph."""
+    equal_blocks: int = 0
+    """Each of the user's blocks is one of at least this many with its class and its parameters' shapes."""
 
 
 scope: ContextVar[Scope | None] = ContextVar("ac_compile_scope", default=None)

@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..graph import Code
+from ..budget import fits
+from ..graph import LEAN, Code
 from .assigning import Assignment, GraphCall, admitted
 from .breaks import Breaks
 from .footprint import Footprint
@@ -16,9 +17,12 @@ from .graphs import StepGraph
 from .pending import Pending
 from .routes import Route, tightest
 from .sharing import Surroundings
+from .stand_ins import scope
 from .stretches import Stretch, Trail
 from .survey import Survey
 
+AMPLE = 8
+"""Times a block's peak. With such a budget, tiling the block would hardly decide whether a step fits."""
 current: ContextVar[Step | None] = ContextVar("ac_compile_step", default=None)
 
 
@@ -134,6 +138,15 @@ class Step:
         self.routes, self.is_foreseen = [route], route.has_room
         return route.codes[0]
 
+    def quick_start(self, call: GraphCall) -> Code | None:
+        """For one of many equal blocks, a plan with no tiles, if its peak is a small part of the budget."""
+        count = calling.equal_blocks if (calling := scope.get()) else 0
+        if not (self.limit_of and call.graph.is_block) or count < AMPLE or self.is_foreseen:
+            return None
+        code = call.graph.compiled.within(LEAN, call.caps)
+        limit = self.limit_of([call] * count, Surroundings.level(count))
+        return code if fits(max(AMPLE * code.cost.peak, 2 * count * code.cost.held), limit) else None
+
     def _state(self, graph: StepGraph, args: Sequence[Any]) -> int:
         return sum(map(self.survey.bytes_of, graph.kept_for_sparing(args))) if self.survey else 0
 
@@ -145,4 +158,4 @@ class Step:
         """Until the routes part, whichever plan leaves most room."""
         codes = (route.codes[len(self.calls)] for route in self.routes)
         found = min(codes, key=lambda code: (code.cost.held, code.cost.peak), default=None)
-        return found or call.graph.lowest(call.caps, holds_least=self.may_overlap)
+        return found or self.quick_start(call) or call.graph.lowest(call.caps, holds_least=self.may_overlap)

@@ -145,5 +145,13 @@ def test_sections_stay_if_they_repeat_nothing(compiled, monkeypatch):
 def test_transformers_with_padding_and_dropout(family, use_cache, compiled):
     model, batch = FAMILIES[family](layers=6)
     batches = [batch(4, 64) | {"use_cache": use_cache} for _ in range(3)]
-    check_half(model.train(), batches, lambda result: result.loss, share=0.6)
+    check_half(model.train(), batches, lambda result: result.loss, share=0.8 if use_cache else 0.6)
     assert len(compiled) == 3
+
+
+@pytest.mark.parametrize(("share", "is_tiled"), [(0.6, False), (0.1, True)])
+def test_named_blocks_start_without_tiles_only_if_the_budget_is_ample(share, is_tiled):
+    model, batches = Stack(2 * DEPTH), [(rows(count=4096),)]
+    with ac_compile.record_plans() as plans:
+        check_half(model, batches, share=share, blocks=Block, tiling=True)
+    assert any(plan.tiled for plan in plans) == is_tiled
