@@ -7,12 +7,13 @@ A `Frontier` holds the plans of one joint graph at one range of sizes. A `Compil
 from ._torch.aot import compile_eagerly, run_as_it_is, uncached
 from ._torch.dynamo import borders_eager_checkpoint, with_own_cache
 from .caching import Code
-from .compiled import CompiledGraph, Source
+from .compiled import CompiledGraph
 from .frontier import Frontier
 from .limits import AS_TAGGED, FASTEST, LEAN, LEANEST, LOWEST, UNBUDGETED, Cost, Limits
 from .lowering import Setup
 from .pick import Pick
 from .ranges import Caps, Reach
+from .source import Source
 
 __all__ = [
     "AS_TAGGED",

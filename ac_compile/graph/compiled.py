@@ -7,14 +7,12 @@ built is read back, and if that is over the limits the graph is planned again, f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
-
-from torch import fx
 
 from ..budget import fits
 from ..joint.tags import Tags, warn_of_offloading
@@ -25,14 +23,14 @@ from .caching import Code
 from .contest import WORTH_TILING
 from .frontier import Frontier
 from .frontiers import Frontiers
-from .limits import EXTREMES, LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
+from .limits import EXTREMES, LEAN, LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
 from .lowering import Lowering, Setup, Stop
 from .pick import Pick
 from .progress import PLANNING, TRACING, progress
 from .ranges import Caps, Reach
+from .source import Source
 from .store import remembered
 
-T = TypeVar("T")
 RETRY_MARGINS = (0.005, 0.02, 0.06)
 """Each try asks for less by the last miss and this much more. They grow fast, as each is a compilation."""
 WORTH_COMPILING = 0.002
@@ -40,42 +38,6 @@ WORTH_COMPILING = 0.002
 WORTH_COMPILING_FOR_A_SIZE = 0.05
 """The same, over code that was made for other sizes. A run has many, and each has only some of its steps."""
 _numbers = itertools.count(1)
-
-
-@dataclass
-class Source:
-    """A graph as Dynamo hands it to a backend, which compiles it while Dynamo waits."""
-
-    module: fx.GraphModule
-    inputs: Sequence[Any]
-
-    def lower(self, work: Callable[[fx.GraphModule, Sequence[Any]], T]) -> T:
-        return work(self.module, self.inputs)
-
-    def search(self, work: Callable[[], T]) -> T:
-        """Tiling runs ops on the graph's fake tensors, so a search needs the compiler's context too."""
-        return work()
-
-    def key(self) -> object:
-        """Whatever else the next three methods depend on. A hit in AOTAutograd's cache calls none of them."""
-        return None
-
-    def inspect(self, frontiers: Frontiers) -> object:
-        """Sees the joint graph once, before any search. What it finds is kept with each code."""
-        return None
-
-    def notes(self, pick: Pick) -> Sequence[str]:
-        return ()
-
-    def require(self, conditions: Sequence[Any]) -> tuple[Any, ...]:
-        """Makes Dynamo compile again for sizes that fail them. Returns those that it could not take."""
-        for condition in conditions:
-            bool(condition)
-        return ()
-
-    def finish(self, code: Code) -> Code:
-        """Sees what was compiled, or came from the cache."""
-        return code
 
 
 class CompiledGraph:
@@ -88,7 +50,7 @@ class CompiledGraph:
         self._answers: dict[tuple[Limits, Reach | Caps], Code] = {}
         self._built: dict[Pick, Code] = {}
         self._codes: dict[Code, Caps] = {}
-        """All that came from a search and can run, each with what it was made for."""
+        """All that came from a search, each with what it was made for."""
         self._findings: object = None
         self._trace = ""
 
@@ -248,9 +210,8 @@ class CompiledGraph:
 
 def _aim(limits: Limits, asked: Limits) -> str:
     least = min(limits.peak, limits.held)
-    aim = {0: "its lowest plan", 1: "a first plan", UNLIMITED: "with no budget"}.get(
-        least
-    ) or f"within {format_bytes(least)}"
+    named = {0: "its lowest plan", LEAN.held: "a first plan", UNLIMITED: "with no budget"}
+    aim = named.get(least) or f"within {format_bytes(least)}"
     return aim if asked == limits else f"{aim}, again after a miss"
 
 

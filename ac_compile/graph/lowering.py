@@ -11,6 +11,7 @@ from torch import fx
 from ..emit import emit, saved_inputs
 from ..inductor import Boundary, Build, Gauge, Outside, calling
 from ..joint import aot, ops, symbols
+from ..joint.tags import permits_repeats
 from ..lift import Lifted, Target
 from ..tiling import separate_values
 from ._torch.aot import both_passes_now, compile_eagerly, cond_in_regions, run_as_it_is, uncached
@@ -67,9 +68,9 @@ class Lowering:
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if not self.setup.target.fused:
             return compile_eagerly(module, inputs, self._partition, inference_compiler=self._without_backward)
-        # torch's own key has the first op's share alone.
-        shares = [aot.saved_share(node) for node in ops.all_nodes(module.graph)]
-        key = repr((environment_key(), self.setup, self.question, self.has_kernels, shares))
+        # torch's own key has the first op's share alone, and nothing of what we have marked.
+        marks = [(aot.saved_share(node), permits_repeats(node)) for node in ops.all_nodes(module.graph)]
+        key = repr((environment_key(), self.setup, self.question, self.has_kernels, marks))
         partitioner = calling.KeyedPartitioner(key, self._partition)
         return calling.compile_with(module, inputs, partitioner, self._compile_pass, self.setup.options)
 

@@ -6,8 +6,11 @@ cache entry, and no other store has to agree with them.
 
 from __future__ import annotations
 
+import base64
+import zlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +20,20 @@ from ._torch import calling
 
 MOST_LOADED = 64
 """Bodies whose functions are at hand. Looking one up in Inductor's cache hashes its source, and writes it."""
-_loaded = lru_cache(MOST_LOADED)(calling.load)
+
+
+def _packed(source: str) -> str:
+    """As one line. On a GPU, Inductor copies an op's arguments into a comment, newlines and all."""
+    return base64.b64encode(zlib.compress(source.encode())).decode()
+
+
+def _unpacked(text: str) -> str:
+    return zlib.decompress(base64.b64decode(text)).decode()
+
+
+@lru_cache(MOST_LOADED)
+def _loaded(text: str) -> Callable[[list[Any]], Any]:
+    return calling.load(_unpacked(text))
 
 
 @torch.library.custom_op("ac_compile::repeat", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
@@ -41,7 +57,7 @@ def _totals(_: object, __: object, lengths: Sequence[int], kinds: str, *___: obj
 def call_compiled_bodies(module: fx.GraphModule, compile_body: Callable[[fx.GraphModule], str]) -> None:
     for node in [node for node in module.graph.nodes if node.target is turns.repeat]:
         callee, count, kinds, lengths, sizes, tensors = node.args
-        source = compile_body(getattr(module, callee.target))
+        source = _packed(compile_body(getattr(module, callee.target)))
         node.target = torch.ops.ac_compile.repeat.default
         node.args = tensors, sizes, lengths, kinds, count, source
         # The body assumes these strides, and Inductor then sees to them.
@@ -52,4 +68,4 @@ def call_compiled_bodies(module: fx.GraphModule, compile_body: Callable[[fx.Grap
 
 
 def body_of(node: fx.Node) -> str | None:
-    return node.args[-1] if node.target is torch.ops.ac_compile.repeat.default else None
+    return _unpacked(node.args[-1]) if node.target is torch.ops.ac_compile.repeat.default else None

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from ._torch import aot, ops
+from .turns import loop_results, open_loop
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LIBRARIES = tuple(
@@ -28,7 +29,7 @@ _PLAIN_NAMES = {"to_copy": "cast", "convert_element_type": "cast"}
 
 def op_name(node: fx.Node) -> str:
     """The op as the model called it, not the piece that it was decomposed into."""
-    while ops.is_element(node):
+    while ops.is_element(node) and node.args[0].target not in (open_loop, loop_results):
         node = node.args[0]
     if node.op == "placeholder":
         return "incoming gradient" if "tangents" in node.name else "copy of an input"

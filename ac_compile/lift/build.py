@@ -89,8 +89,11 @@ class _Builder:
         is_slow_inline = ruler.channels_last and not ruler.profile.is_gpu
         self.stored = broadcast_nodes(self.calls) if is_slow_inline else set()
         if ruler.fused:
+            masks = drawn_masks(self.calls)
+            # In another shape, as for packing, the reader's loop could not take in the draw.
+            self.stored |= {mask for mask in masks if any(map(ops.is_view, mask.users))}
             self.derived |= folded_nodes(facts, self.calls, self.stored)
-            self.stored |= (drawn_masks(self.calls) - self.derived) | facts.choices
+            self.stored |= (masks - self.derived) | facts.choices
         self.buffers = Buffers(facts, ruler, self.derived, self.calls)
         self.ops: list[Op] = [Op()]
         self.op_nodes: list[fx.Node | None] = [None]

@@ -20,8 +20,8 @@ def with_loop(problem: Problem, op_nodes: list[fx.Node | None]) -> Problem:
     lasting = [b for op in problem.ops[start:stop] for b in op.reads if producers[b] <= start]
 
     def changed(index: int, op: Op) -> Op:
-        if index == start:
-            return replace(op, after=tuple(range(1, start)))
+        if 0 < index <= start:  # As traced, each mask is packed as soon as it is drawn.
+            return replace(op, after=(*op.after, index - 1)) if index > 1 else op
         if start < index < stop:
             return replace(op, after=(*op.after, start), seconds=turns * op.seconds)
         if index == stop:

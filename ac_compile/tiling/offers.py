@@ -134,8 +134,10 @@ def _rolled(draft: Draft, step: survey.Site, has_masks: bool) -> Iterator[Recipe
     if not counts or not find_early_gradients(draft.graph, step.region, draft.scale):
         return
     mild, fine = _RECIPES[:2]
+    # Inductor's C++ writes and reads a bool in a scalar loop, which takes longer than packing it.
+    must_pack = has_masks and draft.fused and nodes.value_of(step.seed).device.type == "cpu"
     for count in counts:
-        for packs in (False, True)[: 1 + has_masks]:
+        for packs in sorted({must_pack, has_masks}):
             yield replace(mild, step_tiles=count, most_tiles=count * mild.most_tiles, packs=packs, rolls=True)
     yield replace(fine, step_tiles=count, most_tiles=count * fine.most_tiles, packs=has_masks, rolls=True)
 

@@ -2,6 +2,7 @@
 
 Every step is surveyed. One that is new runs each graph on its lowest plan, and becomes a `Route`. Later steps
 follow the route, with the budget shared out among its calls. A step of one graph has its route beforehand.
+A deep graph may be cut into `Sections`, which are then called like any other graphs.
 """
 
 from ._torch.dynamo import is_compiled

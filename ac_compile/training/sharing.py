@@ -86,7 +86,7 @@ def with_few_plans(offers: Sequence[Sequence[Cost]], around: Surroundings, limit
     def best(lists: dict[int, Sequence[Cost]]) -> list[Cost] | None:
         offered = [lists[id(each)] for each in offers]
         taken = quickest(offered, around, limit)
-        return taken and [each[index] for each, index in zip(offered, taken, strict=True)]  # type: ignore[return-value]
+        return [each[index] for each, index in zip(offered, taken, strict=True)] if taken else None
 
     def used(costs: list[Cost]) -> dict[int, Sequence[Cost]]:
         pairs = dict.fromkeys(zip(map(id, offers), costs, strict=True))

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.nn import functional as F
 
 import ac_compile
-from ac_compile.inductor import calling
+from ac_compile.inductor import calling, loops
+from ac_compile.joint import turns
 from ac_compile.testing import measure_peak
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -62,6 +63,7 @@ def test_a_loop_has_eagers_gradients_and_its_planned_peak(between, compiler, dev
     run, found, plan = compiled(model, args, "min", compiler)
     assert is_loop(plan)
     torch.testing.assert_close(found, results(model, model, args))
+    assert any("mm" in info.op and info.shape == (WIDTH, 2 * WIDTH) for info in plan.saved)
     assert 0.97 * plan.peak <= measure_peak(lambda: results(run, model, args)) <= plan.peak + 64
 
 
@@ -153,3 +155,25 @@ def test_a_loop_comes_whole_from_the_cache():
     assert is_loop(cached)
     assert cached.peak == plan.peak
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_inductor_never_stores_the_whole_batchs_random_numbers():
+    weight, x = torch.randn(4, 128, requires_grad=True), torch.randn(16, 4, 64, 4)
+
+    def step(x):
+        return F.dropout((x @ weight).tanh(), 0.2).sin().logsumexp(-1).mean()
+
+    run = torch.compile(step, backend=ac_compile.backend("min"))
+    run(x).backward()
+    assert measure_peak(lambda: run(x).backward()) < 0.5 * (x @ weight).nbytes
+
+
+def test_a_bodys_source_stays_on_the_line_that_inductor_makes_a_comment_of():
+    graph, root, source = fx.Graph(), nn.Module(), "def call(args):\n    pass\n"
+    root.body = nn.Identity()
+    graph.output(call := graph.call_function(turns.repeat, (graph.get_attr("body"), 2, "[]", [], [], [])))
+    module = fx.GraphModule(root, graph)
+    loops.call_compiled_bodies(module, lambda _: source)
+    assert "\n" not in call.format_node()
+    assert loops.body_of(call) == source

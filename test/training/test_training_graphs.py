@@ -11,7 +11,7 @@ from training_kit import EXACT, Block, Broken, Classifier, Stack, check_half, ro
 
 import ac_compile
 from ac_compile.graph import Cost, Limits, lowering
-from ac_compile.training.sharing import Surroundings, quickest, room_for, step_peak
+from ac_compile.training.sharing import Surroundings, quickest, room_for, step_peak, with_few_plans
 
 
 def test_graph_breaks_share_one_budget(device):
@@ -217,3 +217,14 @@ def test_a_graph_that_is_the_whole_step_is_compiled_once_and_runs_that_plan_from
     torch.testing.assert_close(found, expected)
     assert len(built) == 1 + budget.endswith("%")  # A share needs the peak with no budget.
     assert max(peaks) <= plans[0].budget and max(peaks) < 1.01 * min(peaks)
+
+
+def test_a_graph_gets_three_plans_at_most_and_none_that_saves_next_to_nothing():
+    offers = [Cost(held, held, 1 + 4 / held) for held in (32, 16, 8, 4, 2, 1)]
+    around = Surroundings.level(12)
+    for limit in range(12, 400, 7):
+        found = with_few_plans([offers] * 12, around, limit)
+        assert step_peak(found, around) <= limit
+        assert len(set(found)) <= 3
+    nearly_equal = [Cost(2, 2, 1.0), Cost(1, 1, 1.001)]
+    assert len(set(with_few_plans([nearly_equal] * 12, around, 18))) == 1
