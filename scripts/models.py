@@ -48,8 +48,8 @@ def merge_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-def next_token_batch(vocabulary: int, batch: int) -> tuple[Tensor, Tensor]:
-    text = torch.randint(vocabulary, (batch, CONTEXT + 1))
+def next_token_batch(vocabulary: int, batch: int, length: int = CONTEXT) -> tuple[Tensor, Tensor]:
+    text = torch.randint(vocabulary, (batch, length + 1))
     return text[:, :-1].contiguous(), text[:, 1:].contiguous()
 
 
@@ -60,7 +60,7 @@ def image_batch(batch: int, side: int) -> tuple[Tensor, Tensor]:
 class LlamaBlock(nn.Module):
     """RMSNorm, grouped-query attention with rotary positions, and SwiGLU."""
 
-    def __init__(self, hidden: int = 352) -> None:
+    def __init__(self, hidden: int = 352, length: int = CONTEXT) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.RMSNorm(WIDTH, 1e-6), nn.RMSNorm(WIDTH, 1e-6)
         self.query, self.out = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
@@ -68,7 +68,7 @@ class LlamaBlock(nn.Module):
         self.gate, self.up = (nn.Linear(WIDTH, hidden, bias=False) for _ in range(2))
         self.down = nn.Linear(hidden, WIDTH, bias=False)
         pairs = WIDTH // HEADS // 2
-        angles = torch.outer(torch.arange(CONTEXT), 10_000 ** (-torch.arange(pairs) / pairs))
+        angles = torch.outer(torch.arange(length), 10_000 ** (-torch.arange(pairs) / pairs))
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", angles.sin(), persistent=False)
 
@@ -90,10 +90,16 @@ class LlamaBlock(nn.Module):
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
 
 
-def llama(layers: int = 8, vocabulary: int = 1024, batch: int = 16) -> Workload:
+def llama(layers: int = 8, vocabulary: int = 1024, batch: int = 16, length: int = CONTEXT) -> Workload:
     head = nn.Sequential(nn.RMSNorm(WIDTH, 1e-6), nn.Linear(WIDTH, vocabulary, bias=False))
-    model = Predictor(nn.Embedding(vocabulary, WIDTH), (LlamaBlock() for _ in range(layers)), head)
-    return model.on(*next_token_batch(vocabulary, batch))
+    blocks = (LlamaBlock(length=length) for _ in range(layers))
+    model = Predictor(nn.Embedding(vocabulary, WIDTH), blocks, head)
+    return model.on(*next_token_batch(vocabulary, batch, length))
+
+
+def llama_long() -> Workload:
+    """One sequence, which no micro-batch can shorten."""
+    return llama(vocabulary=4096, batch=1, length=2048)
 
 
 def llama_vocab(batch: int = 16) -> Workload:
@@ -240,6 +246,7 @@ def unet(batch: int = 8, side: int = 96) -> Workload:
 MODELS: dict[str, Callable[..., Workload]] = {
     "llama": llama,
     "llama_vocab": llama_vocab,
+    "llama_long": llama_long,
     "gpt2": gpt2,
     "vit": vit,
     "resnet": resnet,

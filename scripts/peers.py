@@ -1,20 +1,24 @@
-"""The other ways to trade time for memory under torch.compile. Each changes a fresh workload in place."""
+"""The other ways to trade time for memory. Each changes a fresh workload in place."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch_remat
-from models import Predictor, Workload
+from models import Workload
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-CHUNKS = 8
+CHUNKS = 16
+WIDE_LOGITS = ("llama_vocab", "llama_long")
+ONE_BATCH = ("llama_long", "resnet")
+"""A single row cannot be split, and BatchNorm would give other gradients."""
 Patches = dict[str, dict[str, Any]]
 """Settings to hold while compiling, for "functorch" and for "inductor"."""
 
@@ -70,44 +74,90 @@ def _remat(workload: Workload) -> Patches:
     return {}
 
 
-def _chunked_loss(workload: Workload) -> Patches:
-    """Every block checkpointed, and the head and loss run a few sequences at a time."""
-    model = workload.model
-    assert isinstance(model, Predictor)
+@torch.library.custom_op("bench::scored_head", mutates_args=())
+def _scored_head(rows: Tensor, table: Tensor, labels: Tensor) -> list[Tensor]:
+    """The summed cross-entropy with its gradients, as fused kernels give them: no logits are kept."""
+    total, for_table, for_rows = rows.new_zeros(()), torch.zeros_like(table), []
+    for some, wanted in zip(rows.chunk(CHUNKS), labels.chunk(CHUNKS), strict=True):
+        scores = F.linear(some, table).log_softmax(1)
+        total += F.nll_loss(scores, wanted, reduction="sum")
+        scores.exp_()[torch.arange(len(wanted)), wanted] -= 1
+        for_rows.append(scores @ table)
+        for_table.addmm_(scores.T, some)
+        del scores
+    return [total, torch.cat(for_rows), for_table]
 
-    def part(hidden: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(model.head(hidden).flatten(0, -2), labels.flatten(), reduction="sum")
+
+def _keep_gradients(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:])
+
+
+def _scale_gradients(ctx: Any, incoming: list[Tensor]) -> tuple[Tensor, Tensor, None]:
+    for_rows, for_table = ctx.saved_tensors
+    return for_rows * incoming[0], for_table * incoming[0], None
+
+
+_scored_head.register_fake(lambda rows, table, _: [rows.new_empty(()), *map(torch.empty_like, (rows, table))])
+_scored_head.register_autograd(_scale_gradients, setup_context=_keep_gradients)
+
+
+def _fuse_loss(workload: Workload) -> None:
+    model = workload.model
+    norm, head = model.head
 
     def forward(inputs: Tensor, labels: Tensor) -> Tensor:
         hidden = model.stem(inputs)
         for block in model.blocks:
             hidden = block(hidden)
-        chunks = zip(hidden.chunk(CHUNKS), labels.chunk(CHUNKS), strict=True)
-        return sum(checkpoint(part, *chunk, use_reentrant=False) for chunk in chunks) / labels.numel()
+        return _scored_head(norm(hidden).flatten(0, 1), head.weight, labels.flatten())[0] / labels.numel()
 
     model.forward = forward
+
+
+def _unchanged(workload: Workload) -> Patches:
+    return {}
+
+
+def _every_block(workload: Workload) -> Patches:
     return _checkpoint(workload.blocks)
 
 
-PEERS: dict[str, Callable[[Workload], Patches]] = {
-    "default": lambda workload: {},
-    "activation_memory_budget 0.5": lambda workload: {"functorch": {"activation_memory_budget": 0.5}},
-    "every block": lambda workload: _checkpoint(workload.blocks),
-    "selective": lambda workload: _checkpoint(workload.blocks, context_fn=_save_matmuls),
-    "torchtitan's policy": lambda workload: _checkpoint(
-        workload.blocks, context_fn=_save_every_second_matmul
-    ),
-    "torch-remat": _remat,
-    "auto_chunker": lambda workload: (
-        _checkpoint(workload.blocks) | {"inductor": {"auto_chunker.enable": True}}
-    ),
-    "hand-chunked loss": _chunked_loss,
+@dataclass(frozen=True)
+class Peer:
+    change: Callable[[Workload], Patches] = _unchanged
+    parts: Callable[[int], int] = lambda batch: 1
+    """The number of micro-batches."""
+    is_expert: bool = False
+    """It also fuses the loss, where the logits are wide."""
+    is_compiled: bool = True
+
+    def apply(self, workload: Workload, model: str) -> Patches:
+        if self.is_expert and model in WIDE_LOGITS:
+            _fuse_loss(workload)
+        return self.change(workload)
+
+
+PEERS = {
+    "default": Peer(),
+    "activation_memory_budget 0.5": Peer(lambda _: {"functorch": {"activation_memory_budget": 0.5}}),
+    "every block": Peer(_every_block),
+    "every block, eager": Peer(_every_block, is_compiled=False),
+    "selective": Peer(lambda workload: _checkpoint(workload.blocks, context_fn=_save_matmuls)),
+    "torchtitan's policy": Peer(lambda w: _checkpoint(w.blocks, context_fn=_save_every_second_matmul)),
+    "torch-remat": Peer(_remat),
+    "auto_chunker": Peer(lambda w: _every_block(w) | {"inductor": {"auto_chunker.enable": True}}),
+    "fused loss": Peer(is_expert=True),
+    "fused loss, every block": Peer(_every_block, is_expert=True),
+    "4 micro-batches": Peer(parts=lambda batch: 4, is_expert=True),
+    "single rows, every block": Peer(_every_block, parts=lambda batch: batch, is_expert=True),
 }
 
 
 def peers_for(model: str, compiler: str) -> list[str]:
-    """Chunking the loss only matters where the logits are large."""
-    skipped = set() if "vocab" in model else {"auto_chunker", "hand-chunked loss"}
+    skipped = set() if model in WIDE_LOGITS else {"auto_chunker", "fused loss", "fused loss, every block"}
+    if model in ONE_BATCH:
+        skipped |= {"4 micro-batches", "single rows, every block"}
     if compiler != "inductor" or not hasattr(torch._inductor.config, "auto_chunker"):
         skipped.add("auto_chunker")
     return [name for name in PEERS if name not in skipped]
