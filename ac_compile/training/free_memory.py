@@ -45,11 +45,6 @@ class Allowance:
     safe: int
     """What is safe to spend, in this step and in later ones."""
 
-    @property
-    def steady(self) -> int:
-        """Up to 3% less than is safe, so that another process is likely to find its plans in the cache."""
-        return rounded(self.safe, 32, up=False)
-
 
 def allowance(device: torch.device, parameters: Iterable[Tensor], optimizer_has_stepped: bool) -> Allowance:
     trained = [parameter for parameter in parameters if parameter.requires_grad]
@@ -66,7 +61,7 @@ def allowance(device: torch.device, parameters: Iterable[Tensor], optimizer_has_
 def free_for_one_graph(inputs: Sequence[Any]) -> int:
     """Rounded down by up to a 32nd, so that the next process may find the graph in the cache."""
     parameters = [value for value in inputs if isinstance(value, torch.nn.Parameter)]
-    return allowance(main_device(inputs), parameters, optimizer_has_stepped=False).steady
+    return rounded(allowance(main_device(inputs), parameters, optimizer_has_stepped=False).safe, 32, up=False)
 
 
 def free_bytes(device: torch.device) -> int:
