@@ -53,9 +53,6 @@ class Frontier:
             asked += LEAN, LEANEST, *(Limits(held=held) for held in _between(least, high.held, HELD_LEVELS))
         return list(map(self.within, asked))
 
-    def known(self) -> list[Pick]:
-        return list(self._picks.values())
-
     @cached_property
     def contest(self) -> Contest:
         return Contest(*self._graph, self._may_tile)
