@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from ..joint import Sizes, aot, ops
+from ..joint import Sizes, aot, ops, turns
 from ._torch import calling, holding, wrapper
 from .bundles import bundled
 from .fusion import is_fusible
@@ -53,7 +53,8 @@ class Build:
 
     def _compile_body(self, body: fx.GraphModule) -> str:
         inputs = [node.meta["val"] for node in body.graph.find_nodes(op="placeholder")]
-        return calling.source_of(self._compile(body, inputs, calling.options_for_part(), {})[0])
+        with calling.calling_as_they_are(turns.IN_PLACE.values()):
+            return calling.source_of(self._compile(body, inputs, calling.options_for_part(), {})[0])
 
     def _compile(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch._inductor import codecache, config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.graph import GraphLowering
-from torch._inductor.lowering import fallbacks, lowerings
+from torch._inductor.lowering import FALLBACK_ALLOW_LIST, fallbacks, lowerings
 from torch._inductor.utils import BoxedBool
 
 PartitionerBase: Any = CustomPartitionerFn
@@ -102,6 +102,17 @@ compile_inner = compile_fx_inner
 def options_for_part() -> dict[str, Any]:
     """For a graph that another calls. If a CUDA graph is recorded, it is the caller's."""
     return {"cudagraphs": BoxedBool(False)}
+
+
+@contextmanager
+def calling_as_they_are(operators: Iterable[Any]) -> Iterator[None]:
+    """Where the variable CI is set, Inductor refuses to call an operator that it could decompose."""
+    names = {operator.name().split(".")[0] for operator in operators} - set(FALLBACK_ALLOW_LIST)
+    FALLBACK_ALLOW_LIST.update(names)
+    try:
+        yield
+    finally:
+        FALLBACK_ALLOW_LIST.difference_update(names)
 
 
 def source_of(compiled: Any) -> str:
