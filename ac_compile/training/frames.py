@@ -34,6 +34,8 @@ _last_compiled: weakref.WeakKeyDictionary[types.CodeType, tuple[int, int, int]] 
 def compile_for_steps(
     module: fx.GraphModule, inputs: Sequence[Any], setup: Setup, has_budget: bool, may_cut: bool
 ) -> Callable[..., Any]:
+    if step := current.get():
+        step.has_garbage = True
     if dispatch.inside_custom_function():
         return module.forward  # It is hand-written to be lean, and is measured with its backward.
     huggingface.leave_masks_to_eager_code(module)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -49,6 +50,8 @@ class Step:
         self.forwards: list[Pending] = []
         self.may_overlap = False
         """Another forward may follow, so even a graph that ends this one should hold little."""
+        self.has_garbage = False
+        """Tracing leaves cycles, which hold tensors and the callers' frames until a full collection."""
         self.thread = threading.get_ident()
         self.vet: Callable[[GraphCall, Code, Footprint], None] | None = None
         """May refuse a graph that is the whole step, before it runs."""
@@ -110,6 +113,9 @@ class Step:
         state = self._state(graph, args)
         if graph.is_whole and self.vet and not self.is_foreseen and not self.calls:
             self.vet(call, code, Footprint.alone(state))
+        if self.has_garbage:
+            self.has_garbage = False
+            gc.collect()
         results = graph.run(code, args, partial(self.on_rerun, len(self.calls)))
         self.calls.append(call)
         self.codes.append(code)

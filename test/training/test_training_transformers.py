@@ -1,6 +1,7 @@
 """Transformers models as they are loaded, with Trainer and LoRA."""
 
 import copy
+import gc
 import importlib
 import logging.handlers
 from pathlib import Path
@@ -20,8 +21,17 @@ def loss(result):
     return result.loss
 
 
+@pytest.fixture
+def no_full_collections():
+    """As in a process with many objects, where one seldom happens to fall between two graphs."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 10**9)
+    yield
+    gc.set_threshold(*thresholds)
+
+
 @pytest.mark.parametrize("family", ["t5", "whisper", "vit"])
-def test_a_first_step_takes_half_the_memory(family):
+def test_a_first_step_takes_half_the_memory(family, no_full_collections):
     model, batch = FAMILIES[family]()
     # An older Dynamo stops at Whisper's copy of its config, and the caches then cross graphs.
     is_cut_up = family == "whisper" and torch.__version__ < "2.13"

@@ -76,6 +76,6 @@ def check_half(model, batches, loss_of=lambda result: result, share=0.5, toleran
     usual, expected = train(copy.deepcopy(model), batches, loss_of)
     budget = int(share * max(usual))
     peaks, found = train(ac_compile.compile(model, budget, **EXACT | options), batches, loss_of)
-    assert max(peaks) <= budget
+    assert max(peaks) <= budget, (peaks, budget)
     torch.testing.assert_close(found, expected, **tolerance or {})
     return peaks, budget
