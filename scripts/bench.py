@@ -56,7 +56,8 @@ def prepare(model: str, options: argparse.Namespace, backend: Any, peer: str = "
     parts = list(zip(*([part.clone() for part in arg.chunk(count)] for arg in args), strict=True))
 
     def backward(part: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        loss = run(*part) / count
+        # A quotient is a tensor outside the graph, and so outside our budget.
+        loss = run(*part) / count if count > 1 else run(*part)
         loss.backward()
         return loss.detach()
 

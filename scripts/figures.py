@@ -33,7 +33,7 @@ def draw(result: dict[str, Any], path: Path) -> None:
     models = by_model(result)
     peers = list(dict.fromkeys(r["name"] for r in result["rows"] if "peak" in r and not r.get("ours")))
     grid = -(-len(models) // 3), min(len(models), 3)
-    figure = Figure(figsize=(11, 3.1 * grid[0] + 0.9), layout="constrained")
+    figure = Figure(figsize=(11, 3.1 * grid[0] + 1.1), layout="constrained")
     legend = {}
     for index, (model, rows) in enumerate(models.items(), 1):
         axes = figure.add_subplot(*grid, index)
@@ -51,7 +51,7 @@ def draw(result: dict[str, Any], path: Path) -> None:
         axes.set(title=model, xlabel="measured peak, MiB", ylabel="step time / default's", xlim=0)
         axes.grid(alpha=0.3)
     figure.suptitle(title(result))
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
 
 
