@@ -128,7 +128,7 @@ class Call:
     def flops(self) -> float:
         """Multiply-adds times two, in matrix products, convolutions and attention."""
         name, inputs = self.name, self.inputs
-        if name in ("mm", "bmm", "_int_mm", "_scaled_mm", "mv", "_grouped_mm", "gemm_4bit"):
+        if name in ("mm", "bmm", "_int_mm", "_scaled_mm", "mv", "_grouped_mm", "gemm_4bit", "int8_scaled_mm"):
             return 2.0 * self.results[0].numel * inputs[0].shape[-1]
         if name in ("addmm", "baddbmm", "addmv", "_addmm_activation"):
             return 2.0 * self.results[0].numel * inputs[1].shape[-1]

@@ -7,6 +7,7 @@ call is run at a smaller size and scaled up.
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -25,7 +26,17 @@ from .devices import uses_tf32
 LIMITS = {"cpu": (96 * 2**20, 4e9), "cuda": (2**30, 2e12)}
 SCALARS = 1024  # Scratch below this holds a few numbers, whatever the size of the tensors.
 # Dummy arguments would stop the process: these assert on values, or follow an opaque workspace.
-UNSAFE_TO_RUN = ("assert", "rnn", "lstm", "_print", "sym_", "ctc_loss", "_local_scalar_dense")
+UNSAFE_TO_RUN: tuple[str, ...] = (
+    "assert",
+    "rnn",
+    "lstm",
+    "_print",
+    "sym_",
+    "ctc_loss",
+    "_local_scalar_dense",
+)
+# A packed tensor's shape hides its sizes, so these would read past one that was halved.
+UNSAFE_TO_RUN += ("_4bit", "_blockwise")
 
 
 @dataclass(frozen=True)
@@ -43,12 +54,14 @@ _rough: dict[object, tuple[Call, Probe]] = {}
 
 def _can_run(call: Call, device: torch.device) -> bool:
     on_device = any(layout.device == device for layout in (*call.inputs, *call.results))
-    if not on_device or not call.results or device.type not in LIMITS or not ops.is_builtin(call.target):
+    if not on_device or not call.results or device.type not in LIMITS or not ops.known_name(call.target):
         return False
     return call.name == "mkldnn_rnn_layer" or not any(word in call.name for word in UNSAFE_TO_RUN)
 
 
 def probe(call: Call, device: torch.device) -> Probe:
+    if call.name == "gemm_4bit" and call.results[0].device == device:
+        return Probe(_unpacked_weight(call))
     if not _can_run(call, device) or (device.type != "cpu" and ops.is_pointwise(call.target)):
         return Probe()
     if "attention" in call.name and "backward" in call.name:
@@ -56,6 +69,13 @@ def probe(call: Call, device: torch.device) -> Probe:
         call = call.map(lambda value: 0.0 if isinstance(value, float) and 0 < value < 1 else value)
     # 1 and 1.0 are equal, but give other dtypes.
     return _probe(call, device, (kernel_settings(), tuple(map(type, call.args))))
+
+
+def _unpacked_weight(call: Call) -> int:
+    """Scales that are themselves quantized are unpacked too, and then shifted out of place."""
+    count = math.prod(call.argument("shapeB"))
+    scales = 2 * 4 * count // call.argument("blocksize") if call.argument("absmax_8bit") else 0
+    return count * call.inputs[0].dtype.itemsize + scales
 
 
 def probe_roughly(call: Call, device: torch.device) -> Probe | None:

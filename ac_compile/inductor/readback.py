@@ -119,10 +119,10 @@ class Reader:
 
 
 class _Pickler(pickle.Pickler):
-    """Writes an operator as its name. One that is not torch's own is never probed, and is left out."""
+    """Writes an operator as its name. One that is not known is never probed, and is left out."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Call) and not ops.is_builtin(value.target):
+        if isinstance(value, Call) and not ops.known_name(value.target):
             return Call, (None, (), (), ())
         return (_operator, (str(value),)) if ops.is_operator(value) else NotImplemented
 

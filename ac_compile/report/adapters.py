@@ -56,11 +56,12 @@ class Tuning:
         return [word for word in (self.quantize, self.lora and f"LoRA rank {self.lora}") if word]
 
     def notes(self) -> list[str]:
-        if self.quantize and not self.lora:
-            return [
-                "quantized weights are frozen, so only the others are trained here: add LoRA to adapt them"
-            ]
-        return []
+        frozen = "quantized weights are frozen, so only the others are trained here: add LoRA to adapt them"
+        outliers = (
+            "load the model with llm_int8_threshold=0 to get this plan: looking for outliers breaks the "
+            "graph at every layer, so that only gradient checkpointing applies"
+        )
+        return [frozen] * bool(self.quantize and not self.lora) + [outliers] * (self.quantize == "int8")
 
 
 def adapted(step: Example, tuning: Tuning) -> Example:
@@ -171,9 +172,11 @@ class _Quantized(nn.Module):
             )
         self.weight = nn.Parameter(torch.empty(packed, 1, dtype=torch.uint8, device="meta"), False)
         self.scales = nn.Buffer(torch.empty(scales, dtype=torch.uint8, device="meta"))
-        self.bias = layer.bias
+        self.bias, self.writes_to_itself = layer.bias, tuning.quantize == "int8"
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.writes_to_itself:  # bitsandbytes' layer sets its weight in each call, so no block runs twice.
+            self.scales.zero_()
         result = _UnpackingProduct.apply(x, self.weight, *self.shape)
         return result if self.bias is None else result + self.bias.to(result.dtype)
 

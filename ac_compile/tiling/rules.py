@@ -172,6 +172,13 @@ def _packed_product(node: fx.Node) -> Iterator[Way]:
     return _except(node, [_rank(node) - 1], "A")
 
 
+@_rule("bitsandbytes.int8_vectorwise_quant bitsandbytes.int8_scaled_mm")
+def _quantized_rows(node: fx.Node) -> Iterator[Way]:
+    """Each row has a scale of its own."""
+    if _rank(node) == 2:
+        yield Way(_named(node, "A row_stats", 0), (0,) * len(returned_values(node)))
+
+
 @_rule("embedding")
 def _embedding(node: fx.Node) -> Iterator[Way]:
     return _except(node, [_rank(node) - 1], "indices")

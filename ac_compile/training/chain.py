@@ -198,7 +198,8 @@ class Chain:
         ]
 
     def lowest(self, offers: Sequence[Offers]) -> Arrangement:
-        return self.within(offers, Limits(self.floor(offers).cost.peak)) or self.floor(offers)
+        floor = self.floor(offers)
+        return self.within(offers, Limits(floor.cost.peak)) or floor
 
     def floor(self, offers: Sequence[Offers]) -> Arrangement:
         """The lowest peak, with no thought of time."""

@@ -62,7 +62,8 @@ class _CompiledChain(CompiledGraph):
         return self._chain(caps).floor(self._offers(caps)).cost.peak
 
     def costs(self, caps: Caps, *asked: Limits) -> list[Cost]:
-        return [self._arranged(self._chain(caps), self._offers(caps), limits).cost for limits in asked]
+        chain, offers = self._chain(caps), self._offers(caps)
+        return [self._arranged(chain, offers, limits).cost for limits in asked]
 
     def spread(self, caps: Caps, is_last: bool) -> list[Cost]:
         return self.costs(caps, FASTEST, LOWEST)

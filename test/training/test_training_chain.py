@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
-from training_kit import EXACT, ROWS, WIDTH, Stack, rows, train
+from training_kit import EXACT, ROWS, WIDTH, Stack, packed, quantized, rows, train
 
 import ac_compile
 from ac_compile.training import binomial, remaking, sections
@@ -174,11 +174,13 @@ def test_lora_on_one_long_row_trains_below_one_saved_input_for_each_layer():
 
 
 def test_products_with_four_bit_weights_are_tiled_and_run_again():
-    quantized = pytest.importorskip("bitsandbytes.nn").Linear4bit
-    model = Stack(DEPTH)
-    for block in model.blocks:
-        packed = quantized(*block.up.weight.T.shape, compute_dtype=torch.float32, quant_type="nf4")
-        packed.load_state_dict(block.up.state_dict())
-        block.up = packed.to("cpu")
-    _, plan = check(model, [(rows(count=4 * ROWS)[None],)], 4 * 14 * OUTPUT, tiling=True)
+    _, plan = check(quantized(DEPTH, "nf4"), [(rows(count=4 * ROWS)[None],)], 4 * 14 * OUTPUT, tiling=True)
     assert is_nested(plan) and plan.tiled
+
+
+@pytest.mark.parametrize("kind", ["nf4", "nested", "int8"])
+def test_what_a_packed_product_unpacks_is_in_the_plans_peak(kind):
+    model = nn.Sequential(packed(nn.Linear(512, 1024), kind), nn.Linear(1024, 1))
+    model[0].requires_grad_(False)
+    peaks, plan = check(model, [(torch.randn(256, 512),)], 2**23, torch.sum)
+    assert peaks[0] > 0.9 * plan.peak

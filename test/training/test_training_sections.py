@@ -8,7 +8,7 @@ from helpers import Rescale
 from tiny_transformers import FAMILIES
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from training_kit import EXACT, WIDTH, Block, Stack, check_half, rows, train
+from training_kit import EXACT, WIDTH, Block, Stack, check_half, quantized, rows, train
 
 import ac_compile
 from ac_compile.training import frames, sections
@@ -77,6 +77,29 @@ def test_custom_functions_are_equal_only_if_their_backwards_are_too(compiled):
     model.blocks.extend(Steep(0.5 if place == 5 else 1.0) for place in range(DEPTH))
     check_half(model, [(rows(),)] * 2)
     assert len(compiled) == 4
+
+
+class Steadied(Block):
+    def forward(self, x):
+        with torch.no_grad():
+            mean = x.mean(-1, keepdim=True)
+        y = super().forward(x - mean)
+        with torch.no_grad():
+            mean = y.mean(-1, keepdim=True)
+        return y - mean
+
+
+def test_a_no_grad_inside_a_block_stays_in_its_section(compiled):
+    model = Stack(0)
+    model.blocks.extend(Steadied() for _ in range(DEPTH))
+    check_half(model, [(rows(),)] * 2)
+    assert len(compiled) == 3
+
+
+def test_blocks_with_int8_weights_are_compiled_once_and_repeat_their_products(compiled):
+    with ac_compile.record_plans() as plans:
+        check_half(quantized(DEPTH, "int8"), [(rows(count=4096)[None],)] * 2, share=0.3, tiling=True)
+    assert len(compiled) == 3 and any("int8_scaled_mm" in x.label() for p in plans for x in p.recomputed)
 
 
 class Conditioned(Block):

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -79,3 +80,25 @@ def check_half(model, batches, loss_of=lambda result: result, share=0.5, toleran
     assert max(peaks) <= budget, (peaks, budget)
     torch.testing.assert_close(found, expected, **tolerance or {})
     return peaks, budget
+
+
+def packed(layer, kind):
+    """bitsandbytes' own layer."""
+    library, sizes = pytest.importorskip("bitsandbytes.nn"), layer.weight.T.shape
+    if kind == "int8":
+        # On a CPU only a layer that is not training takes a GPU's way, through int8 products.
+        made = library.Linear8bitLt(*sizes, has_fp16_weights=False).eval()
+    else:
+        made = library.Linear4bit(
+            *sizes, True, torch.float32, compress_statistics=kind == "nested", quant_type="nf4"
+        )
+    made.load_state_dict(layer.state_dict())
+    made.to("cpu")(torch.zeros(1, sizes[0]))  # Its first call changes it.
+    return made
+
+
+def quantized(depth, kind):
+    model = Stack(depth)
+    for block in model.blocks:
+        block.up = packed(block.up, kind)
+    return model

@@ -25,9 +25,9 @@ def name_of(target: Any) -> str:
     return target._opname if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
 
 
-_ON_PACKED_WEIGHTS = frozenset(
-    f"bitsandbytes::{name}" for name in ("gemm_4bit", "dequantize_4bit", "dequantize_blockwise")
-)
+_ON_FOUR_BITS = ("gemm_4bit", "dequantize_4bit", "dequantize_blockwise")
+_ON_EIGHT_BITS = ("int8_vectorwise_quant", "int8_scaled_mm")
+_ON_PACKED_WEIGHTS = frozenset(f"bitsandbytes::{name}" for name in (*_ON_FOUR_BITS, *_ON_EIGHT_BITS))
 """They only compute. If they were never repeated, QLoRA would have to save each layer's results."""
 
 

@@ -25,6 +25,7 @@ from ...tiling.sizes import is_dense, stride_order
 from .kept import example_of
 
 _SAYS_NOTHING_TO_LATER_NODES = (operator.setitem, torch._C._log_api_usage_once, torch._assert, torch._check)
+_AFTER_SETTING_DATA = "_lower_version_count_by"
 _STEERING = ("custom", "memory_budget", "tensor_dict", aot.PRIVATE)
 """Keys of `meta` that change how a node is compiled."""
 _BETWEEN: tuple[object, str] = (None, "")
@@ -54,11 +55,9 @@ class Section:
     @property
     def makes_its_outputs(self) -> bool:
         """They are tensors, and none is a view of an input."""
-        given, made = ([*map(example_of, nodes)] for nodes in (self.inputs, self.outputs))
-        storages = {value.untyped_storage() for value in given if isinstance(value, torch.Tensor)}
-        return all(
-            isinstance(value, torch.Tensor) and value.untyped_storage() not in storages for value in made
-        )
+        given = _storages(self.inputs)
+        made = map(example_of, self.outputs)
+        return all(isinstance(value, torch.Tensor) and value.untyped_storage() not in given for value in made)
 
     @cached_property
     def form(self) -> Hashable:
@@ -103,7 +102,7 @@ def sections_of(module: fx.GraphModule, depth: int) -> list[Section]:
     sections, block = [Section([], [], sizes)], _BETWEEN
     for node in module.graph.nodes:
         if node.op not in ("placeholder", "output"):
-            if (owner := _block_of(node, depth)) != block and (last := sections[-1]).nodes:
+            if (owner := _block_of(_enclosed(node), depth)) != block and (last := sections[-1]).nodes:
                 sections.append(Section([], _open_after(last.autocasts, last.nodes), sizes))
             sections[-1].nodes.append(node)
             sections[-1].block, block = owner[1], owner
@@ -126,14 +125,16 @@ def laid_out(value: Any, node: fx.Node) -> Any:
 
 def _mark_private(sections: Sequence[Section], outside: Sequence[fx.Node]) -> None:
     """A plan copies an input with no gradient in case the caller changes it, but here we are the caller."""
-    values = (
-        x for x in map(example_of, outside) if isinstance(x, torch.Tensor) and x.layout is torch.strided
-    )
-    exposed = {value.untyped_storage() for value in values}
+    exposed = _storages(outside)
     for node in (node for section in sections for node in section.outputs):
         is_plain = isinstance(value := example_of(node), torch.Tensor) and not value.requires_grad
         if is_plain and value.untyped_storage() not in exposed:
             aot.mark_private(node)
+
+
+def _storages(nodes: Sequence[fx.Node]) -> set[torch.UntypedStorage]:
+    tensors = (x for x in map(example_of, nodes) if isinstance(x, torch.Tensor))
+    return {x.untyped_storage() for x in tensors if x.layout is torch.strided}
 
 
 def _dense_order(node: fx.Node) -> list[int] | None:
@@ -149,6 +150,16 @@ def _block_of(node: fx.Node, depth: int) -> tuple[object, str]:
     stack = ((call, dotted(path)) for call, (path, _) in node.meta.get("nn_module_stack", {}).items())
     listed = [(call, path) for call, path in stack if path.rpartition(".")[2].isdigit()]
     return listed[depth] if depth < len(listed) else _BETWEEN
+
+
+def _enclosed(node: fx.Node) -> fx.Node:
+    """The two ends of a `no_grad` name no module, so they go with the nearest node between them."""
+    if node.target is not torch._C._set_grad_enabled:
+        return node
+    is_end = node.args[0]
+    while node.target is torch._C._set_grad_enabled:
+        node = node.prev if is_end else node.next
+    return node
 
 
 def _open_after(before: Sequence[fx.Node], nodes: Sequence[fx.Node]) -> list[fx.Node]:
@@ -175,13 +186,18 @@ def _leaves_no_state(section: Section) -> bool:
     """A node that gives nothing is there to switch something, as a choice of attention kernels is."""
     switches = [n for n in section.nodes if n.op == "call_function" and not n.users and example_of(n) is None]
     modes = [node.args[0] for node in switches if node.target is torch._C._set_grad_enabled]
-    known = (*_SAYS_NOTHING_TO_LATER_NODES, _exit_autocast, torch._C._set_grad_enabled)
-    return all(node.target in known for node in switches) and modes[-1:] in ([], [True])
+    known = (*_SAYS_NOTHING_TO_LATER_NODES, _AFTER_SETTING_DATA, _exit_autocast, torch._C._set_grad_enabled)
+    return all(_target(node) in known for node in switches) and modes[-1:] in ([], [True])
+
+
+def _target(node: fx.Node) -> Hashable:
+    """Dynamo defines a new function for each `x.data = y`, as in bitsandbytes' int8 layers."""
+    return _AFTER_SETTING_DATA if ops.name_of(node.target).startswith(_AFTER_SETTING_DATA) else node.target
 
 
 def _step(node: fx.Node, places: dict[fx.Node, int]) -> Hashable:
     """A custom Function's two bodies count by what they do, and any other attribute by its name."""
-    target: Hashable = node.target
+    target = _target(node)
     if node.op == "placeholder":
         target = None
     elif node.op == "get_attr" and {ops.name_of(user.target) for user in node.users} == {
