@@ -116,11 +116,14 @@ class Stages:
         return self.chain_at(1)
 
     def chain_at(self, scale: float) -> Chain:
-        """Across GPUs each block, or each bucket, is a graph of its own, and so keeps its input."""
+        """Under FSDP each block is a graph of its own, and so keeps its input."""
         links = []
         for stage in self.stages:
             link, shards = stage.link_at(scale), self.parallel.shards if stage.block else 1
-            handed_on, seconds = link.handed_on * (self.parallel.gpus == 1), self._forward_seconds[stage.part]
+            handed_on, seconds = (
+                link.handed_on * (self.parallel.shards == 1),
+                self._forward_seconds[stage.part],
+            )
             links.append(
                 replace(link, left=-(-link.left // shards), handed_on=handed_on, forward_seconds=seconds)
             )

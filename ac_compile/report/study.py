@@ -73,6 +73,7 @@ class Study:
     """At the peak, FSDP's whole layers and its buffers."""
     largest_batch: int | None
     longest_in_memory: int | None
+    is_one_graph: bool
 
     @property
     def hardware(self) -> Hardware:
@@ -166,6 +167,7 @@ class _Planning:
             self.question.parallel.bytes_of(self._here(self.captured.differentiated)),
             *self._at_peak(planned, rows),
             *self._largest(),
+            isinstance(stages, OneGraph),
         )
 
     def _usual_peak(self) -> int:

@@ -59,7 +59,11 @@ def python_line(study: Study) -> str:
     call = f"ac_compile.compile({', '.join(arguments + ['loss_only=True'] * study.question.loss_only)})"
     if parallel.shards > 1:
         return f"model = {call}  # After fully_shard on each block and on the model."
-    return f"model = {call}" + "  # Before DistributedDataParallel." * (parallel.gpus > 1)
+    if parallel.gpus == 1:
+        return f"model = {call}"
+    # Each of the graphs that DDP would split it into holds its inputs.
+    unsplit = "torch._dynamo.config.optimize_ddp = False; " * study.is_one_graph
+    return f"{unsplit}model = {call}  # Before DistributedDataParallel."
 
 
 def rival_cells(rival: Rival) -> tuple[str, str, str, str]:
@@ -130,6 +134,16 @@ def notes(study: Study) -> list[str]:
         found.append(
             "this plan is tiled and near the floor, where Inductor's code can need more than was "
             "planned, so compile it to be sure that it fits"
+        )
+    if (
+        not study.fits
+        and not study.is_one_graph
+        and study.question.parallel.shards == 1
+        and (rows := study.question.batch or 1) > 1
+    ):
+        found.append(
+            "compile may go lower by running the batch a row at a time, which is not planned here for a "
+            f"deep model: a batch of 1 with {rows} accumulated micro-steps shows about how low"
         )
     if not study.hardware.is_present:
         found.append("sizes and times are estimates for that device, and kernels' scratch space is left out")

@@ -17,6 +17,7 @@ from ..lasting import WhileNeeded
 from ..recording import record
 from . import huggingface, masks
 from ._torch import dynamo, parallel
+from ._torch.cutting import Section
 from ._torch.kept import Kept
 from .assigning import GraphCall, admitted
 from .cut import Compiled
@@ -47,11 +48,18 @@ def compile_for_steps(
     kept = Kept(module, inputs)
     if calling and not calling.is_strict:
         _skip_if_restless(kept, calling.number)
-    role = _ROLES.get(kept.code.co_name.rpartition("_")[0], Role.OTHER)
     compile_one = partial(_compiled, setup, has_budget)
-    if may_cut and role is Role.MODEL and kept.ends_frame and (sections := worth_cutting(module)):
+    if may_cut and (sections := _sections(kept)):
         return Sections(kept, sections, setup, compile_one)
-    return compile_one(kept, role).run
+    return compile_one(kept, _role(kept)).run
+
+
+def _role(kept: Kept) -> Role:
+    return _ROLES.get(kept.code.co_name.rpartition("_")[0], Role.OTHER)
+
+
+def _sections(kept: Kept) -> list[Section]:
+    return worth_cutting(kept.module) if _role(kept) is Role.MODEL and kept.ends_frame else []
 
 
 def _compiled(setup: Setup, has_budget: bool, kept: Kept, role: Role) -> Compiled:
@@ -69,9 +77,12 @@ def _final_code(graph: StepGraph) -> Code | None:
     return step.foretold(call := GraphCall(graph, graph.first_caps), args) or step.quick_start(call)
 
 
-def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    if scope.get():
-        masks.drop_needless_masks(module, inputs)
+def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether DDP may split it. Its cuts fall inside blocks, where each would hold a wide tensor."""
+    if not (calling := scope.get()):
+        return True
+    masks.drop_needless_masks(module, inputs)
+    return not (calling.has_budget and _sections(Kept(module, inputs)))
 
 
 seeing_whole_graphs = WhileNeeded(partial(parallel.before_splitting, _prepare_whole))

@@ -7,6 +7,7 @@ would help, the sections go on as a chain, which can drop their outputs too.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import fx
 
 from ..budget import fits
 from ..graph import Limits, Setup
-from ._torch import cutting
+from ._torch import cutting, parallel
 from ._torch.cutting import Section
 from ._torch.kept import Kept
 from .assigning import GraphCall
@@ -73,7 +74,9 @@ class Sections:
                 )
         self._cut = Cut(kept, sections, [forms[section.form] for section in sections])
         self._chain, self._is_chained = ChainGraph(self._cut, setup), False
-        self._patience = SECONDS_FOR_A_NODE * len(kept.module.graph.nodes)
+        # Only sections let DDP reduce gradients while the backward runs, which is worth more than a loop.
+        nodes = math.inf if parallel.is_inside_ddp() else len(kept.module.graph.nodes)
+        self._patience = SECONDS_FOR_A_NODE * nodes
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         step = current.get()

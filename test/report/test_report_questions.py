@@ -121,6 +121,7 @@ def test_ddps_buckets_and_earlier_micro_steps_each_hold_the_gradients_again(plan
     assert (alone["buckets"], alone["accumulated"]) == (0, 0)
     assert together["buckets"] == together["accumulated"] == together["gradients"] == alone["weights"]
     assert together["total"] == alone["total"] + 2 * alone["weights"]
+    assert together["python"].startswith("torch._dynamo.config.optimize_ddp = False; model = ")
 
 
 def test_fsdp_pads_its_shards_and_gathers_whole_blocks():

@@ -8,6 +8,7 @@ import pytest
 
 SCENARIOS = [
     "ddp",
+    "deep_ddp",
     "fsdp",
     "fsdp_with_large_weights",
     "tensor_parallel",

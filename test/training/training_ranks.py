@@ -26,7 +26,7 @@ from training_kit import Block, Stack, rows, train
 import ac_compile
 from ac_compile.cost import allocations
 from ac_compile.eager._torch.tensors import plain_parts
-from ac_compile.training import free_memory, ranks
+from ac_compile.training import free_memory, ranks, sections
 
 COMPILER, *SCENARIOS = sys.argv[1:]
 SETTINGS = {"compiler": COMPILER, "tiling": False}
@@ -86,8 +86,8 @@ def sharded(model, prepare):
     return prepare(model)
 
 
-def ddp():
-    """Two buckets. The first is reduced while the first block's gradients are still to come."""
+def overlapping(model, share=0.5, **settings):
+    """With two buckets or more. The first is reduced while the first block's gradients are still to come."""
     early = []
 
     def spread(model, prepare):
@@ -96,14 +96,30 @@ def ddp():
             return allreduce_hook(state, bucket)
 
         early.clear()
-        wrapped = DistributedDataParallel(prepare(model), bucket_cap_mb=0.016)
+        wrapped = DistributedDataParallel(prepare(model), bucket_cap_mb=0.016, **settings)
         wrapped.register_comm_hook(None, reduce)
         return wrapped
 
     # Dynamo refuses a bucket smaller than DDP's first.
     with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 16_000), ac_compile.record_plans() as plans:
-        figures = check(Stack(depth=4), spread, [(1024, 768)] * 3)
-    assert any(early) and len(plans) > 2
+        figures = check(model, spread, [(1024, 768)] * 3, share)
+    assert any(early)
+    return figures, plans
+
+
+def ddp():
+    figures, plans = overlapping(Stack(depth=4))
+    assert len(plans) > 2
+    return figures
+
+
+def deep_ddp():
+    """It runs as sections, even once they have repeated much, and so can drop its blocks' outputs."""
+    with mock.patch.multiple(sections, LEAST_SPARED=40, SECONDS_FOR_A_NODE=1e-9):
+        # So DDP keeps its first buckets. Their release would go unseen, and the new ones would be counted.
+        overlapping(Stack(depth=12), find_unused_parameters=True)
+        figures, plans = overlapping(Stack(depth=40), 0.07, find_unused_parameters=True)
+    assert any("outputs are held at a time" in note for note in plans[-1].notes)
     return figures
 
 

@@ -39,14 +39,22 @@ def between_hosts(group: Any) -> Any:
     return _twins[group]
 
 
+def is_inside_ddp() -> bool:
+    return DistributedDataParallel._get_active_ddp_module() is not None
+
+
 @contextmanager
-def before_splitting(prepare: Callable[[fx.GraphModule, Sequence[Any]], None]) -> Iterator[None]:
-    """Under DDP a backend is shown only the parts of a graph, and torch has no hook for the whole."""
+def before_splitting(prepare: Callable[[fx.GraphModule, Sequence[Any]], bool]) -> Iterator[None]:
+    """Under DDP a backend is shown only the parts of a graph, and torch has no hook for the whole.
+
+    `prepare` says whether to split it.
+    """
     split = DDPOptimizer.compile_fn
 
     def compile_fn(optimizer: Any, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-        prepare(module, inputs)
-        return split(optimizer, module, inputs, **options)
+        if prepare(module, inputs):
+            return split(optimizer, module, inputs, **options)
+        return optimizer.backend_compile_fn(module, inputs, **options)
 
     DDPOptimizer.compile_fn = compile_fn  # type: ignore[assignment]
     try:
