@@ -3,6 +3,7 @@
 python scripts/bench_explain.py [PART ...]
 
 commands: the time and memory of three real questions. here: this machine's CPU, against the allocator.
+libraries: the same with bitsandbytes, PEFT, DDP and FSDP, and for deep models.
 rehearsed: a GPU that is not there, against a rehearsal. longest: the same for an 8B Llama at 512K tokens.
 """
 
@@ -63,10 +64,11 @@ def commands(folder: Path) -> list[bool]:
     return met
 
 
-def floor_row(name: str, floor: int, built: int, seen: int) -> bool:
+def floor_row(name: str, floor: int, built: int, seen: int, promised: int | None = None) -> bool:
+    """`promised` is for the step that was counted, if that is not the one that was built."""
     sizes = " | ".join(f"{size / MIB:.1f}" for size in (floor, built, seen))
     print(f"| {name} | {sizes} | {floor / built - 1:+.1%} |", flush=True)
-    return seen <= built <= floor <= (1 + MOST_ERROR) * built
+    return seen <= (promised or built) and built <= floor <= (1 + MOST_ERROR) * built
 
 
 def here(_: Path) -> list[bool]:
@@ -84,6 +86,39 @@ def here(_: Path) -> list[bool]:
         return floor_row(name, floor, plans[-1].peak, seen)
 
     return list(map(compare, MODELS))
+
+
+def libraries(folder: Path) -> list[bool]:
+    """The step that is counted runs the report's own line. The other ranks are torch's fake ones."""
+    import setups
+    import torch
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    import ac_compile
+
+    def started(setup: setups.Setup, line: str) -> torch.nn.Module:
+        torch.compiler.reset()
+        exec(line, {"ac_compile": ac_compile, "torch": torch}, names := {"model": setups.real(setup)})
+        is_ddp = setup.options.get("strategy") == "ddp"
+        return torch.nn.parallel.DistributedDataParallel(names["model"]) if is_ddp else names["model"]
+
+    @torch._dynamo.config.patch(optimize_ddp=True)  # The line may change it.
+    def compare(name: str, setup: setups.Setup) -> bool:
+        model, batch = setups.plain(setup)
+        ac_compile.explain(model, batch, budget="min", **setup.options).to_json(folder / "report.json")
+        report = json.loads((folder / "report.json").read_text())
+        model = started(setup, report["python"])
+        for _ in range(3):  # DDP makes its buckets again in the second step.
+            seen = ac_compile.testing.measure_peak(lambda: model(*batch).backward())
+            model.zero_grad()
+        try:
+            started(setup, "model = ac_compile.compile(model, '1KiB')")(*batch)
+        except ac_compile.BudgetError as refusal:
+            return floor_row(name, report["floor"], refusal.floor, seen, report["floor"])
+        raise AssertionError("No step fits in 1 KiB.")
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=setups.RANKS, store=FakeStore())
+    return [compare(*item) for item in setups.SETUPS.items()]
 
 
 def rehearsed(folder: Path) -> list[bool]:
@@ -116,7 +151,7 @@ def longest(folder: Path) -> list[bool]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (commands, here, rehearsed, longest)}
+    parts = {part.__name__: part for part in (commands, here, libraries, rehearsed, longest)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     options, met = parser.parse_args(), []
@@ -125,7 +160,7 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     for name in options.parts or parts:
         if name != "commands":
-            print(f"\n| {name}, MiB | our floor | `Plan.peak` | counted | error |" + "\n" + "|---" * 5 + "|")
+            print(f"\n| {name}, MiB | our floor | `compile` | counted | error |" + "\n" + "|---" * 5 + "|")
         with tempfile.TemporaryDirectory() as folder:
             met += parts[name](Path(folder))
     if not all(met):

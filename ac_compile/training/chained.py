@@ -20,7 +20,8 @@ from .remaking import Row
 from .step import current
 
 FORWARD_SHARE = 0.4
-"""Of a section's time: a third if its weights are trained, and half if they are frozen."""
+"""Of a section's time: a third if its weights are trained, and half if they are frozen. A stored offer has
+no schedule that would tell."""
 _Codes = list[Code | None]
 
 

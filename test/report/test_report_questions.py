@@ -112,6 +112,20 @@ def test_a_configs_quantization_is_read(plan, tmp_path, fields, packed, scales):
     assert ("'gptq' weights are counted as int8" in printed.out) == ("bits" in fields)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", ["nf4", "int8"])
+def test_a_deep_model_drops_outputs_only_where_compile_can(quantize):
+    model, _ = tiny("llama", num_hidden_layers=48, max_position_embeddings=512)
+    tokens = torch.empty(2, 512, dtype=torch.long, device="meta")
+    batch = {"input_ids": tokens, "labels": tokens}
+    words = " ".join(
+        str(explain(LossOf(model), batch, budget=1000, device="l4", lora=1, quantize=quantize)).split()
+    )
+    assert ("outputs are held at a time" in words) == (quantize == "nf4")
+    assert ("llm_int8_threshold=0" in words) == (quantize == "int8")
+    assert "a batch of 1 with 2 accumulated micro-steps" in words
+
+
 def test_ddps_buckets_and_earlier_micro_steps_each_hold_the_gradients_again(plan):
     options = "report_models:one_block", "--device", "a10"
     alone, together = (
