@@ -99,8 +99,7 @@ def libraries(folder: Path) -> list[bool]:
     def started(setup: setups.Setup, line: str) -> torch.nn.Module:
         torch.compiler.reset()
         exec(line, {"ac_compile": ac_compile, "torch": torch}, names := {"model": setups.real(setup)})
-        is_ddp = setup.options.get("strategy") == "ddp"
-        return torch.nn.parallel.DistributedDataParallel(names["model"]) if is_ddp else names["model"]
+        return setups.replicated(names["model"]) if setup.options.get("strategy") == "ddp" else names["model"]
 
     @torch._dynamo.config.patch(optimize_ddp=True)  # The line may change it.
     def compare(name: str, setup: setups.Setup) -> bool:

@@ -9,6 +9,7 @@ import peft
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -21,6 +22,7 @@ class Setup(NamedTuple):
     length: int
     options: dict[str, Any]
     """For `explain`."""
+    words: int = 1024
 
 
 SETUPS = {
@@ -28,7 +30,7 @@ SETUPS = {
     "int8, LoRA": Setup(2, 1, 2048, {"lora": RANK, "quantize": "int8"}),
     "DDP": Setup(2, 1, 2048, {"gpus": RANKS, "strategy": "ddp"}),
     "FSDP": Setup(2, 1, 2048, {"gpus": RANKS, "strategy": "fsdp"}),
-    "FSDP, 12 layers": Setup(12, 1, 2048, {"gpus": RANKS, "strategy": "fsdp"}),
+    "FSDP, 12 layers, 8,192 words": Setup(12, 1, 2048, {"gpus": RANKS, "strategy": "fsdp"}, 8192),
     "12 layers": Setup(12, 1, 2048, {}),
     "12 layers, 8 rows": Setup(12, 8, 256, {}),
 }
@@ -46,7 +48,7 @@ class Loss(nn.Module):
 def plain(setup: Setup) -> tuple[Loss, tuple[Tensor, Tensor]]:
     sizes = {"hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(
-        vocab_size=1024, num_hidden_layers=setup.layers, use_cache=False, **sizes
+        vocab_size=setup.words, num_hidden_layers=setup.layers, use_cache=False, **sizes
     )
     tokens = torch.randint(config.vocab_size, (setup.rows, setup.length))
     return Loss(transformers.LlamaForCausalLM(config)), (tokens, tokens.clone())
@@ -68,6 +70,13 @@ def real(setup: Setup) -> Loss:
         for module in (*inner.model.layers, inner):
             fully_shard(module, mesh=mesh)
     return model
+
+
+def replicated(model: nn.Module) -> nn.Module:
+    """A fake process group gives DDP no reduced gradients."""
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    wrapped.register_comm_hook(None, noop_hook)
+    return wrapped
 
 
 def _packed(layer: nn.Linear, kind: str) -> nn.Module:

@@ -30,6 +30,9 @@ from .holdings import Parallel
 
 OVERSHOOT = 1 / 8
 """Of a lowest plan's peak, less its gradients. It covers the rehearsals in docs/figures.md."""
+AROUND_A_SHARDED_HEAD = 3
+"""Tensors like the last block's output. FSDP's hooks leave the stem, the last norm and the head apart, and
+each holds what it hands on. For the Llama in docs/figures.md, `compile` takes 2.1 more than these stages."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +130,9 @@ class Stages:
             links.append(
                 replace(link, left=-(-link.left // shards), handed_on=handed_on, forward_seconds=seconds)
             )
+        if self.parallel.shards > 1 and len(links) > 1:
+            more = round(AROUND_A_SHARDED_HEAD * scale * self.stages[-2].plainly.held)
+            links[-1] = replace(links[-1], passing=links[-1].passing + more)
         return Chain(links, self.sharding.throughout + self.slack, self.sharding.at_ends)
 
     @cached_property
