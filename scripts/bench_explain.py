@@ -98,25 +98,27 @@ def libraries(folder: Path) -> list[bool]:
 
     def started(setup: setups.Setup, line: str) -> torch.nn.Module:
         torch.compiler.reset()
-        exec(line, {"ac_compile": ac_compile, "torch": torch}, names := {"model": setups.real(setup)})
-        return setups.replicated(names["model"]) if setup.options.get("strategy") == "ddp" else names["model"]
+        exec(line, {"ac_compile": ac_compile, "torch": torch}, names := {"model": setup.before_compiling()})
+        return setup.after_compiling(names["model"])
 
     @torch._dynamo.config.patch(optimize_ddp=True)  # The line may change it.
     def compare(name: str, setup: setups.Setup) -> bool:
-        model, batch = setups.plain(setup)
-        ac_compile.explain(model, batch, budget="min", **setup.options).to_json(folder / "report.json")
-        report = json.loads((folder / "report.json").read_text())
+        (folder / "small.json").write_text(json.dumps(setup.config()))
+        report, batch = (
+            plan(f"small.json --device cpu --budget min {setup.options()}", folder)[0],
+            setup.batch(),
+        )
         model = started(setup, report["python"])
         for _ in range(3):  # DDP makes its buckets again in the second step.
-            seen = ac_compile.testing.measure_peak(lambda: model(*batch).backward())
+            seen = ac_compile.testing.measure_peak(lambda: model(**batch).loss.backward())
             model.zero_grad()
         try:
-            started(setup, "model = ac_compile.compile(model, '1KiB')")(*batch)
+            started(setup, "model = ac_compile.compile(model, '1KiB', loss_only=True)")(**batch)
         except ac_compile.BudgetError as refusal:
             return floor_row(name, report["floor"], refusal.floor, seen, report["floor"])
         raise AssertionError("No step fits in 1 KiB.")
 
-    torch.distributed.init_process_group("fake", rank=0, world_size=setups.RANKS, store=FakeStore())
+    torch.distributed.init_process_group("fake", rank=0, world_size=setups.GPUS, store=FakeStore())
     return [compare(*item) for item in setups.SETUPS.items()]
 
 

@@ -30,9 +30,9 @@ from .holdings import Parallel
 
 OVERSHOOT = 1 / 8
 """Of a lowest plan's peak, less its gradients. It covers the rehearsals in docs/figures.md."""
-AROUND_A_SHARDED_HEAD = 3
-"""Tensors like the last block's output. FSDP's hooks leave the stem, the last norm and the head apart, and
-each holds what it hands on. For the Llama in docs/figures.md, `compile` takes 2.1 more than these stages."""
+AROUND_A_SHARDED_HEAD = 2
+"""Tensors like the last block's output. FSDP's hooks leave the stem and the last norm apart from the graphs
+that follow them, and what each hands on is then held."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,7 +181,9 @@ class Stages:
         def offered(part: Part) -> Offers:
             is_last = all(stage.part is not part for stage in self.stages[:-1])
             if is_last and self.parallel.shards > 1:
-                return {FASTEST: costs(part, FASTEST)[0]}  # FSDP's hooks see the logits, so they exist whole.
+                return {
+                    UNBUDGETED: part.cost(UNBUDGETED)
+                }  # FSDP's hooks see the logits, so they exist whole.
             return offers_of(partial(costs, part), is_last)
 
         offers = {part: offered(part) for part in self.parts}

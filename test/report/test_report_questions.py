@@ -145,6 +145,15 @@ def test_fsdp_pads_its_shards_and_gathers_whole_blocks():
     assert five.peak > one.peak + 2 * 4 * PARAMETERS // LAYERS
 
 
+@pytest.mark.slow
+def test_under_fsdp_the_logits_exist_whole_even_where_tiles_would_be_faster():
+    model, _ = tiny("llama", vocab_size=2**15, max_position_embeddings=1024)
+    tokens, logits = torch.empty(1, 1024, dtype=torch.long, device="meta"), 4 * 1024 * 2**15
+    batch = {"input_ids": tokens, "labels": tokens}
+    alone, sharded = (explain(LossOf(model), batch, device="cpu", gpus=gpus).floor for gpus in (1, 2))
+    assert alone < logits < sharded
+
+
 @pytest.mark.parametrize("name", ["RTX 4090", "rtx4090", "4090", " GeForce RTX-4090 24GB"])
 def test_a_card_has_many_names(name):
     assert find_hardware(name).name == "rtx4090" and 23 * GIB < find_hardware(name).memory < 24 * GIB
