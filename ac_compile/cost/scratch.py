@@ -26,17 +26,9 @@ from .devices import uses_tf32
 LIMITS = {"cpu": (96 * 2**20, 4e9), "cuda": (2**30, 2e12)}
 SCALARS = 1024  # Scratch below this holds a few numbers, whatever the size of the tensors.
 # Dummy arguments would stop the process: these assert on values, or follow an opaque workspace.
-UNSAFE_TO_RUN: tuple[str, ...] = (
-    "assert",
-    "rnn",
-    "lstm",
-    "_print",
-    "sym_",
-    "ctc_loss",
-    "_local_scalar_dense",
-)
-# A packed tensor's shape hides its sizes, so these would read past one that was halved.
-UNSAFE_TO_RUN += ("_4bit", "_blockwise")
+_NEED_REAL_VALUES = ("assert", "rnn", "lstm", "_print", "sym_", "ctc_loss", "_local_scalar_dense")
+# A packed tensor's shape hides its sizes, so the last two would read past one that was halved.
+UNSAFE_TO_RUN = (*_NEED_REAL_VALUES, "_4bit", "_blockwise")
 
 
 @dataclass(frozen=True)
@@ -60,7 +52,7 @@ def _can_run(call: Call, device: torch.device) -> bool:
 
 
 def probe(call: Call, device: torch.device) -> Probe:
-    if call.name == "gemm_4bit" and call.results[0].device == device:
+    if ops.known_name(call.target) == "bitsandbytes.gemm_4bit" and call.results[0].device == device:
         return Probe(_unpacked_weight(call))
     if not _can_run(call, device) or (device.type != "cpu" and ops.is_pointwise(call.target)):
         return Probe()

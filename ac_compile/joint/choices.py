@@ -79,6 +79,7 @@ def _steers(result: fx.Node, name: str, is_exact: bool) -> bool:
         return False
     if not _is_discrete(dtype := tensors[0].dtype):
         return not is_exact and name in ROUNDINGS and ops.name_of(result.target) in ROUNDINGS
+    # bitsandbytes' int8 values go straight into a product, as a rounding, and steer nothing.
     makes_codes = name in CASTS or "max_pool" in name or not ops.known_name(producer(result).target)
     return (makes_codes and dtype != torch.bool) or (not is_exact and (makes_codes or name in THRESHOLDS))
 

@@ -120,17 +120,14 @@ class Stages:
 
     def chain_at(self, scale: float) -> Chain:
         """Under FSDP each block is a graph of its own, and so keeps its input."""
-        links = []
+        links, is_sharded = [], self.parallel.shards > 1
         for stage in self.stages:
             link, shards = stage.link_at(scale), self.parallel.shards if stage.block else 1
-            handed_on, seconds = (
-                link.handed_on * (self.parallel.shards == 1),
-                self._forward_seconds[stage.part],
-            )
+            handed_on, seconds = 0 if is_sharded else link.handed_on, self._forward_seconds[stage.part]
             links.append(
                 replace(link, left=-(-link.left // shards), handed_on=handed_on, forward_seconds=seconds)
             )
-        if self.parallel.shards > 1 and len(links) > 1:
+        if is_sharded and len(links) > 1:
             more = round(AROUND_A_SHARDED_HEAD * scale * self.stages[-2].plainly.held)
             links[-1] = replace(links[-1], passing=links[-1].passing + more)
         return Chain(links, self.sharding.throughout + self.slack, self.sharding.at_ends)
@@ -180,10 +177,8 @@ class Stages:
 
         def offered(part: Part) -> Offers:
             is_last = all(stage.part is not part for stage in self.stages[:-1])
-            if is_last and self.parallel.shards > 1:
-                return {
-                    UNBUDGETED: part.cost(UNBUDGETED)
-                }  # FSDP's hooks see the logits, so they exist whole.
+            if is_last and self.parallel.shards > 1:  # FSDP's hooks see the logits, so they exist whole.
+                return {UNBUDGETED: part.cost(UNBUDGETED)}
             return offers_of(partial(costs, part), is_last)
 
         offers = {part: offered(part) for part in self.parts}

@@ -135,12 +135,8 @@ def notes(study: Study) -> list[str]:
             "this plan is tiled and near the floor, where Inductor's code can need more than was "
             "planned, so compile it to be sure that it fits"
         )
-    if (
-        not study.fits
-        and not study.is_one_graph
-        and study.question.parallel.shards == 1
-        and (rows := study.question.batch or 1) > 1
-    ):
+    rows, may_loop = study.question.batch or 1, study.question.parallel.shards == 1
+    if not study.fits and not study.is_one_graph and may_loop and rows > 1:
         found.append(
             "compile may go lower by running the batch a row at a time, which is not planned here for a "
             f"deep model: a batch of 1 with {rows} accumulated micro-steps shows about how low"

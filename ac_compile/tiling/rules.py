@@ -174,8 +174,8 @@ def _packed_product(node: fx.Node) -> Iterator[Way]:
 
 @_rule("bitsandbytes.int8_vectorwise_quant bitsandbytes.int8_scaled_mm")
 def _quantized_rows(node: fx.Node) -> Iterator[Way]:
-    """Each row has a scale of its own."""
-    if _rank(node) == 2:
+    """Each row has a scale of its own. Outliers are sought in whole columns."""
+    if _rank(node) == 2 and not named_arguments(node).get("threshold"):
         yield Way(_named(node, "A row_stats", 0), (0,) * len(returned_values(node)))
 
 
