@@ -184,3 +184,9 @@ def test_what_a_packed_product_unpacks_is_in_the_plans_peak(kind):
     model[0].requires_grad_(False)
     peaks, plan = check(model, [(torch.randn(256, 512),)], 2**23, torch.sum)
     assert peaks[0] > 0.9 * plan.peak
+
+
+def test_products_with_int8_weights_are_tiled():
+    """The wide result of one product, with its int32 twin, would be over this budget."""
+    _, plan = check(quantized(1, "int8"), [(rows(count=4 * ROWS)[None],)], 4 * 7 * OUTPUT, tiling=True)
+    assert plan.tiled
