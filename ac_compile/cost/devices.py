@@ -40,6 +40,11 @@ class Profile:
     def is_gpu(self) -> bool:
         return self.memory is not None
 
+    @property
+    def weight_passes(self) -> float:
+        """Over a weight's bytes in each product. A CPU's libraries first copy it into their own layout."""
+        return 1.0 if self.is_gpu else 2.5
+
     def paging(self, size: int) -> float:
         """Seconds to fault in a new tensor's pages. A GPU's allocator keeps its blocks."""
         return 0.0 if self.is_gpu or size < MAPPED_ANEW else size * PAGE_FAULTS

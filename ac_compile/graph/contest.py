@@ -60,10 +60,8 @@ class _Entrant:
     def price_of_parts(self, candidate: Candidate) -> float:
         """The seconds that running on parts of the batch adds: launches, weights, sums and packing."""
         profile = self.lifted.ruler.profile
-        each = (
-            len(self.lifted.problem.ops) * profile.launch
-            + 2 * (self._weights + self._gradients) / profile.bandwidth
-        )
+        moved = 2 * (profile.weight_passes * self._weights + self._gradients)
+        each = len(self.lifted.problem.ops) * profile.launch + moved / profile.bandwidth
         return (candidate.step_tiles - 1) * each + PACKING_PASSES * candidate.packed_bytes / profile.bandwidth
 
     def seconds_in_parts(self, candidate: Candidate, limit: int) -> float | None:
@@ -173,12 +171,17 @@ class Contest:
         if not race.is_won and (loop := self._roomy_loop(steps, limit)):
             race.enter(self._entrant(loop.with_block_tiles(1)))
             race.is_won = bool(race.best and race.best[1].seconds <= (1 + NEARLY_FREE) * race.ideal_seconds)
+            # Where the weights are large, fewer turns that repeat a little are faster.
+            fewer = [each for each in steps if each.rolls and each.step_tiles < loop.step_tiles]
+            for candidate in [] if race.is_won else self._promising(fewer, entrant, race) or []:
+                race.enter(self._entrant(candidate.with_block_tiles(1)))
         # Tiling the step tiles its blocks too.
         for candidate in blocks[: 1 if steps else None]:
             if race.is_won or (race.best and entrant.candidate and limit >= ROOMY * entrant.glance.bound):
                 break
             race.enter(entrant := self._entrant(candidate))
-        for candidate in [] if race.is_won else self._promising(steps, entrant, race):
+        promising = [] if race.is_won else self._promising(steps, entrant, race)
+        for candidate in steps[-2:] if promising is None else promising:
             if not race.is_won:
                 race.enter(self._entrant(candidate))
         for candidate in (*reversed(steps), *blocks):
@@ -202,11 +205,11 @@ class Contest:
         loops = (each for each in steps if each.rolls and whole.room_in_parts(each, limit) >= needed)
         return min(loops, key=whole.price_of_parts, default=None)
 
-    def _promising(self, steps: list[Candidate], whole: _Entrant, race: _Race) -> list[Candidate]:
-        """The fewest tiles of the step that are forecast to be nearly best. With no forecast, the finest."""
+    def _promising(self, steps: list[Candidate], whole: _Entrant, race: _Race) -> list[Candidate] | None:
+        """The fewest tiles of the step that are forecast to be nearly best. None if there is no forecast."""
         forecasts = ((each, whole.seconds_in_parts(each, race.limit)) for each in steps)
         if not (known := [(each, seconds) for each, seconds in forecasts if seconds is not None]):
-            return steps[-2:]
+            return None
         least = min(seconds for _, seconds in known)
         near = [each for each, seconds in known if (1 - WORTH_TILING) * seconds <= least]
         # Packed masks and tiled blocks are not in the forecast, so any gain at all is worth a look.

@@ -212,11 +212,13 @@ class _Builder:
 
     def _seconds(self, node: fx.Node, reads: Reads, fusible: bool) -> float:
         profile, call = self.ruler.profile, self.calls[node]
-        moved = sum(reads.touched.values()) + reads.other_bytes + sum(r.nbytes for r in call.results)
+        is_dense = bool(call.flops())
+        weights = reads.other_bytes * (profile.weight_passes if is_dense else 1)
+        moved = sum(reads.touched.values()) + weights + sum(r.nbytes for r in call.results)
         compute = compute_seconds(call, profile, draws=self.facts.nature[node] is Nature.DRAW)
         compute += sum(compute_seconds(self.calls[member], profile, draws=False) for member in reads.folded)
         compute += inner_seconds(node, self.ruler.sizes, profile)
-        if call.flops() and profile.is_gpu:  # A GPU loads the next block while it multiplies.
+        if is_dense and profile.is_gpu:  # A GPU loads the next block while it multiplies.
             return profile.launch + max(compute, moved / profile.bandwidth)
         launch = profile.launch * (0.5 if fusible else 1)
         return launch + compute + moved / profile.bandwidth + self._paging(node)

@@ -81,6 +81,29 @@ def test_the_peak_of_micro_batches_is_met():
     assert measure_peak(lambda: results(run, model, args)) <= budget
 
 
+class Adapted(nn.Module):
+    """Its frozen weights are far larger than its activations, as in a LoRA fine-tune on short rows."""
+
+    def __init__(self, width=512):
+        super().__init__()
+        self.scales = nn.Parameter(torch.ones(4, width))
+        self.register_buffer("frozen", torch.randn(4, width, width) / width**0.5)
+
+    def forward(self, x):
+        for scale, weight in zip(self.scales, self.frozen.unbind(), strict=True):
+            x = (x * scale).relu().square() @ weight
+        return x.square().mean()
+
+
+def test_large_weights_get_fewer_turns_that_repeat_a_little():
+    model, args = Adapted(), (torch.randn(4, 16, 512),)
+    budget = int(0.35 * measure_peak(lambda: results(model, model, args)))
+    run, found, plan = compiled(model, args, budget)
+    assert "in 2 turns of a loop" in plan.tiled[0]
+    torch.testing.assert_close(found, results(model, model, args))
+    assert measure_peak(lambda: results(run, model, args)) <= budget
+
+
 class OverTheBatch(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.flatten(0, 1)).view_as(x)
