@@ -24,7 +24,8 @@ def test_a_block_is_traced_once_and_late_calls_keep_their_activations(device):
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     model = Stack(depth=8).to(device)
     batch = (rows(device).requires_grad_(),)
-    check_half(model, [batch] * 2, blocks=Block)
+    # Room for half of the calls to keep more, which is well worth a second plan.
+    check_half(model, [batch] * 2, share=0.62, blocks=Block)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
     with ac_compile.record_plans() as plans:
         model(*batch)
