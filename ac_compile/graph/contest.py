@@ -6,6 +6,7 @@ search, and the contest stops once none that is left could win. Only the winner 
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import cached_property
 
@@ -30,6 +31,9 @@ EASILY_SHED = 0.1
 """Of a peak. Repeating a few elementwise ops to save this much is quicker than twice the turns."""
 PACKING_PASSES = 10
 """Reads and writes of a mask's bytes, to pack it and to unpack it in each pass."""
+
+Forecast = tuple[Candidate, float]
+"""A tiling of the step, and the seconds that it should take."""
 
 
 class _Entrant:
@@ -64,12 +68,14 @@ class _Entrant:
         each = len(self.lifted.problem.ops) * profile.launch + moved / profile.bandwidth
         return (candidate.step_tiles - 1) * each + PACKING_PASSES * candidate.packed_bytes / profile.bandwidth
 
-    def seconds_in_parts(self, candidate: Candidate, limit: int) -> float | None:
-        """A forecast, which is far quicker than building the candidate."""
-        room = self.room_in_parts(candidate, limit)
-        if room < self.glance.bound or (found := self.glance.attempt(room)).peak > room:
-            return None
-        return found.seconds + self.price_of_parts(candidate)
+    def forecasts(self, steps: list[Candidate], limit: int) -> list[Forecast]:
+        """For those that should fit. It is far quicker than building them."""
+        rooms = ((each, self.room_in_parts(each, limit)) for each in steps)
+        return [
+            (each, found.seconds + self.price_of_parts(each))
+            for each, room in rooms
+            if room >= self.glance.bound and (found := self.glance.attempt(room)).peak <= room
+        ]
 
 
 class _Race:
@@ -95,6 +101,14 @@ class _Race:
 
     def could_lose_to(self, seconds: float) -> bool:
         return self.best is None or seconds < (1 - WORTH_TILING) * self.best[1].seconds
+
+    def promising(self, forecasts: list[Forecast]) -> Candidate | None:
+        """The fewest tiles that should be nearly best."""
+        least = min((seconds for _, seconds in forecasts), default=math.inf)
+        # Packed masks and tiled blocks are not in a forecast, so any gain at all is worth a look.
+        if self.best and least >= self.best[1].seconds:
+            return None
+        return next((each for each, seconds in forecasts if (1 - WORTH_TILING) * seconds <= least), None)
 
 
 class Contest:
@@ -167,23 +181,19 @@ class Contest:
         race = _Race(limit, self.planner.fastest.seconds - self.lifted.paging_seconds)
         blocks = [candidate for candidate in self._candidates if candidate.step_tiles == 1]
         steps = [candidate for candidate in self._candidates if candidate.step_tiles > 1]
-        race.enter(entrant := self._untiled)
-        if not race.is_won and (loop := self._roomy_loop(steps, limit)):
-            race.enter(self._entrant(loop.with_block_tiles(1)))
-            race.is_won = bool(race.best and race.best[1].seconds <= (1 + NEARLY_FREE) * race.ideal_seconds)
-            # Where the weights are large, fewer turns that repeat a little are faster.
-            fewer = [each for each in steps if each.rolls and each.step_tiles < loop.step_tiles]
-            for candidate in [] if race.is_won else self._promising(fewer, entrant, race) or []:
-                race.enter(self._entrant(candidate.with_block_tiles(1)))
+        race.enter(self._untiled)
+        if not race.is_won:
+            self._enter_plain_loops(race, steps)
         # Tiling the step tiles its blocks too.
+        whole = self._untiled
         for candidate in blocks[: 1 if steps else None]:
-            if race.is_won or (race.best and entrant.candidate and limit >= ROOMY * entrant.glance.bound):
+            if race.is_won or (race.best and whole.candidate and limit >= ROOMY * whole.glance.bound):
                 break
-            race.enter(entrant := self._entrant(candidate))
-        promising = [] if race.is_won else self._promising(steps, entrant, race)
-        for candidate in steps[-2:] if promising is None else promising:
-            if not race.is_won:
-                race.enter(self._entrant(candidate))
+            race.enter(whole := self._entrant(candidate))
+        forecasts = [] if race.is_won else whole.forecasts(steps, limit)
+        for choice in [race.promising(forecasts)] if forecasts else steps[-2:]:
+            if choice and not race.is_won:
+                race.enter(self._entrant(choice))
         for candidate in (*reversed(steps), *blocks):
             if race.best is None:
                 race.enter(self._entrant(candidate))
@@ -199,21 +209,19 @@ class Contest:
             if is_dear and fewer * candidate.step_tiles > 1:
                 race.enter(self._entrant(candidate.with_block_tiles(fewer)))
 
-    def _roomy_loop(self, steps: list[Candidate], limit: int) -> Candidate | None:
-        """The cheapest loop that should fit with next to nothing repeated."""
+    def _enter_plain_loops(self, race: _Race, steps: list[Candidate]) -> None:
+        """With no tiled blocks. First the cheapest that should fit with next to nothing repeated."""
         whole, needed = self._untiled, (1 - EASILY_SHED) * self._untiled.glance.fastest.peak
-        loops = (each for each in steps if each.rolls and whole.room_in_parts(each, limit) >= needed)
-        return min(loops, key=whole.price_of_parts, default=None)
-
-    def _promising(self, steps: list[Candidate], whole: _Entrant, race: _Race) -> list[Candidate] | None:
-        """The fewest tiles of the step that are forecast to be nearly best. None if there is no forecast."""
-        forecasts = ((each, whole.seconds_in_parts(each, race.limit)) for each in steps)
-        if not (known := [(each, seconds) for each, seconds in forecasts if seconds is not None]):
-            return None
-        least = min(seconds for _, seconds in known)
-        near = [each for each, seconds in known if (1 - WORTH_TILING) * seconds <= least]
-        # Packed masks and tiled blocks are not in the forecast, so any gain at all is worth a look.
-        return near[:1] if race.best is None or least < race.best[1].seconds else []
+        loops = [each for each in steps if each.rolls]
+        roomy = (each for each in loops if whole.room_in_parts(each, race.limit) >= needed)
+        if not (loop := min(roomy, key=whole.price_of_parts, default=None)):
+            return
+        race.enter(self._entrant(loop.with_block_tiles(1)))
+        race.is_won = bool(race.best and race.best[1].seconds <= (1 + NEARLY_FREE) * race.ideal_seconds)
+        # Where the weights are large, fewer turns that repeat a little are faster.
+        fewer = [each for each in loops if each.step_tiles < loop.step_tiles]
+        if not race.is_won and (choice := race.promising(whole.forecasts(fewer, race.limit))):
+            race.enter(self._entrant(choice.with_block_tiles(1)))
 
     @cached_property
     def _lowest_entrant(self) -> _Entrant:
