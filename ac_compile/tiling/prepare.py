@@ -9,6 +9,7 @@ from ..joint import aot, kinds, named_arguments, nodes, ops, passes, symbols, ta
 from ..joint.nodes import op_of, value_of
 from . import _torch
 from .builder import Builder
+from .one_hots import counts_up, sum_from_labels
 from .rules import MEAN, NO_REDUCTION
 from .sizes import STAYS_WHOLE, is_computable, is_dense, shape_of
 from .slicings import MOST_DROPPED_ROWS, is_reshape
@@ -171,12 +172,9 @@ def _picks_one_in_each_row(given: dict, shape: list) -> bool:
     if len(shape) != 2 or len(given["indices"]) != 2 or None in per_row:
         return False
     rows, labels = given["indices"]
-    counts_up = rows.target is aten.arange.default or (
-        op_of(rows) == "prims.iota" and (rows.kwargs["start"], rows.kwargs["step"]) == (0, 1)
-    )
     scores = value_of(given["self"])
     return (
-        counts_up
+        counts_up(rows, shape[0])
         and all(map(is_computable, scores.shape))
         and (value_of(labels).dtype, value_of(labels).device) == (torch.int64, scores.device)
         and all(shape_of(value_of(each)) == shape[:1] for each in per_row)
@@ -185,6 +183,7 @@ def _picks_one_in_each_row(given: dict, shape: list) -> bool:
 
 _RESPELLINGS = {
     "cat": _padding,
+    "sum": sum_from_labels,
     **dict.fromkeys(_FILLS, _fill),
     **dict.fromkeys(("sym_size", "sym_numel"), _size_from_inputs),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), _likelihood_by_rows),

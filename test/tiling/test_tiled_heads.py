@@ -121,6 +121,32 @@ def test_gradients_are_zero_when_every_label_is_ignored(kind):
     assert not any(grad.any() for grad in runs[0][1].outputs[1:] if grad is not None)
 
 
+def sums_of_logits(module):
+    """How many sums run along the classes."""
+    sums = module.graph.find_nodes(op="call_function", target=torch.ops.aten.sum.dim_IntList)
+    return sum(node.args[0].meta["val"].shape[-1] == CLASSES and node.args[1] == [1] for node in sums)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tile_sums_its_exponentials_and_not_its_one_hot_rows(dtype):
+    joint = capture(ignoring, *batch(dtype=dtype), kind="decomposed")
+    tiled = joint.candidates()[0]
+    assert sums_of_logits(joint.module) == 2
+    assert sums_of_logits(tiled.build()) == tiled.block_tiles
+
+
+def test_one_hot_rows_sum_to_nothing_for_a_label_that_is_no_class():
+    def head(x, w, b, y):
+        logits = F.linear(x, w).flatten(0, 1)
+        matches = (2 * y.view(-1, 1) - 50).expand_as(logits) == torch.arange(CLASSES).view(1, -1)
+        rows = torch.where(matches, 3.0, 0.0) * x.detach().flatten(0, 1)[:, :1]
+        return (logits.sin() * rows.sum(1, keepdim=True)).mean()
+
+    joint = capture(head, *batch(), kind="aot_eager")
+    _, runs = check_mildest(joint)
+    assert (sums_of_logits(joint.module), sums_of_logits(runs[0][0].build())) == (1, 0)
+
+
 class Clip(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
