@@ -14,6 +14,7 @@ from .lowering import Setup
 from .pick import Pick
 from .ranges import Caps, Reach
 from .source import Source
+from .store import usual_limit
 
 __all__ = [
     "AS_TAGGED",
@@ -36,5 +37,6 @@ __all__ = [
     "compile_eagerly",
     "run_as_it_is",
     "uncached",
+    "usual_limit",
     "with_own_cache",
 ]

@@ -29,3 +29,15 @@ def remembered(trace: str, question: object, search: Callable[[], list[Cost]]) -
     with suppress(OSError):
         calling.write_atomic(str(path), json.dumps(list(map(astuple, costs))), make_dirs=True)
     return costs
+
+
+def usual_limit(owner: str, acceptable: range, fresh: int) -> int:
+    """An acceptable limit that `owner` has had before, or else `fresh`. Each is the name of an empty file."""
+    folder = Path(calling.cache_dir(), "ac_compile", "limits", owner)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        known = (int(path.name) for path in folder.iterdir() if path.name.isdecimal())
+        if found := [limit for limit in known if limit in acceptable]:
+            return max(found)
+        (folder / str(fresh)).touch()
+    return fresh

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,14 @@ from torch import Tensor
 
 from ..cost.devices import main_device
 from ..eager import tensors
-from ..joint import rounded
+from ..graph import usual_limit
 
 MARGIN = 0.1
 """The share of the free memory that is left for fragmentation."""
 HEAP_MARGIN = 0.5
 """The same in glibc's heap, which reuses aligned blocks poorly: 1.7 times a plan's peak has been seen."""
+PLANNED_FOR, REUSED_FROM = 0.97, 0.9
+"""Of what is safe. So a budget still serves when 3% less is free, or 7% more."""
 OPTIMIZER_COPIES = 2
 """Adam's two moments."""
 ROOT = Path("/")
@@ -45,11 +48,13 @@ class Allowance:
     """The most that the lowest plans may take."""
     safe: int
     """What is safe to spend, in this step and in later ones."""
+    owner: str = field(default="", compare=False)
+    """Tells one job's budgets from another's."""
 
-    @property
-    def rounded(self) -> int:
-        """What is planned for. It is up to a 32nd less, so that the next process may find the same plans."""
-        return rounded(self.safe, 32, up=False)
+    def budget(self) -> int:
+        """What is planned for. Code is cached by its limit, so an earlier one is taken if it is near."""
+        near = range(int(self.safe * REUSED_FROM), self.safe + 1)
+        return usual_limit(self.owner, near, math.ceil(self.safe * PLANNED_FOR))
 
 
 def allowance(device: torch.device, parameters: Iterable[Tensor], optimizer_has_stepped: bool) -> Allowance:
@@ -61,12 +66,13 @@ def allowance(device: torch.device, parameters: Iterable[Tensor], optimizer_has_
     free = free_bytes(device)
     # With a fixed threshold, glibc maps each large tensor on its own and hands it back when it is freed.
     margin = HEAP_MARGIN if device.type == "cpu" and "MALLOC_MMAP_THRESHOLD_" not in os.environ else MARGIN
-    return Allowance(max(int(free * (1 - MARGIN)), 1), max(int((free - coming) * (1 - margin)), 1))
+    limit, safe = max(int(free * (1 - MARGIN)), 1), max(int((free - coming) * (1 - margin)), 1)
+    return Allowance(limit, safe, f"{device.type}-{len(trained)}")
 
 
 def free_for_one_graph(inputs: Sequence[Any]) -> int:
     parameters = [value for value in inputs if isinstance(value, torch.nn.Parameter)]
-    return allowance(main_device(inputs), parameters, optimizer_has_stepped=False).rounded
+    return allowance(main_device(inputs), parameters, optimizer_has_stepped=False).budget()
 
 
 def free_bytes(device: torch.device) -> int:

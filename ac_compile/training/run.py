@@ -111,7 +111,7 @@ class TrainingRun:
         step.vet = partial(self._judge.vet, allowance) if may_refuse else None
         step.foretell = partial(self._foretell, routes, inputs.sizes, device)
         if not self.budget.lowest:
-            step.limit_of = partial(limit_of, self.budget, free=allowance.rounded if allowance else 0)
+            step.limit_of = lambda calls, around: limit_of(self.budget, calls, around, _free(allowance))
         step.forget_routes = self._forget_routes
         step.on_rerun = partial(self._judge.check_rerun, weakref.ref(step))
         self._open.append(opened := OpenStep(step, routes, inputs.sizes, allowance))
@@ -151,7 +151,7 @@ class TrainingRun:
                 routes.start_again(routes.untraced)
 
     def _solve(self, route: Route, allowance: Allowance | None) -> None:
-        route.solve(self.budget, allowance.rounded if allowance else 0)
+        route.solve(self.budget, _free(allowance))
         for plan in route.assignment.plans if route.assignment else ():
             log.info("%s", plan)
 
@@ -183,6 +183,10 @@ class TrainingRun:
         if not self.budget.auto:
             return None
         return free_memory.allowance(self.models.device, self.models.trained(), self.models.have_stepped())
+
+
+def _free(allowance: Allowance | None) -> int:
+    return allowance.budget() if allowance else 0
 
 
 def _run(step: Step, forward: Callable[[], Any]) -> Any:

@@ -36,7 +36,7 @@ ULIMIT = {
 
 
 @pytest.fixture
-def free(monkeypatch):
+def free(monkeypatch, tmp_path):
     """Stands in for the device: set `free.bytes`."""
 
     def read(_):
@@ -44,6 +44,7 @@ def free(monkeypatch):
 
     monkeypatch.setattr(free_memory, "free_bytes", read)
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     return read
 
 
@@ -89,14 +90,21 @@ def test_plans_follow_the_free_memory(free, device):
         model(*batch)
 
 
-def test_a_little_more_free_memory_asks_for_the_same_plan(free):
+def test_a_little_more_or_less_free_memory_asks_for_the_same_plan(free):
     """So a second process finds it in the cache."""
     budgets = []
-    for free.bytes in (4_000_000, 4_010_000):
+    for free.bytes in (4_000_000, 4_250_000, 3_900_000, 3_700_000, 5_000_000):
         with ac_compile.record_plans() as plans:
             train(ac_compile.compile(Stack(depth=1), "auto", **EXACT), [(rows(),)] * 2)
         budgets.append(plans[-1].budget)
-    assert budgets[0] == budgets[1]
+        assert 0.8 * free.bytes < budgets[-1] <= 0.9 * free.bytes
+    assert budgets[3] < budgets[0] == budgets[1] == budgets[2] < budgets[4]
+
+
+def test_auto_needs_no_cache(free, tmp_path):
+    free.bytes = 100_000
+    (tmp_path / "ac_compile").write_text("in the folder's way")
+    assert 85_000 < free_memory.allowance(CPU, [], True).budget() <= 90_000
 
 
 def test_a_bare_backend_takes_auto(free):
