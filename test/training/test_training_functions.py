@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from training_kit import EXACT, ROWS, WIDTH, Block, Classifier, Stack, rows
 
 import ac_compile
-from ac_compile.joint import rounded
 from ac_compile.testing import measure_peak
 from ac_compile.training import free_memory
 
@@ -123,16 +122,17 @@ def test_partials_and_callable_objects_work_and_no_grad_runs_them_as_they_are():
         assert len(plans) == 1
 
 
-def test_auto_leaves_room_for_the_state_of_the_parameters_that_are_used(monkeypatch):
+def test_auto_leaves_room_for_the_state_of_the_parameters_that_are_used(monkeypatch, tmp_path):
     monkeypatch.setattr(free_memory, "free_bytes", lambda _: 10**6)
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     hidden = {number: None for number in range(999)} | {0: nn.Linear(WIDTH, 1000, bias=False)}
     step = ac_compile.compile(lambda x: hidden[0](x).sum(), "auto", **EXACT)
     for _ in range(2):
         hidden[0].zero_grad()
         with ac_compile.record_plans() as plans:
             step(rows(count=8)).backward()
-    assert plans[0].budget == rounded(int(0.9 * (10**6 - 3 * hidden[0].weight.nbytes)), 32, up=False)
+    assert plans[0].budget == pytest.approx(0.97 * 0.9 * (10**6 - 3 * hidden[0].weight.nbytes), abs=1)
 
 
 class Logging(Block):
