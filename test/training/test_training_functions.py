@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import math
 import warnings
 import weakref
 from collections import defaultdict, deque
@@ -132,7 +133,7 @@ def test_auto_leaves_room_for_the_state_of_the_parameters_that_are_used(monkeypa
         hidden[0].zero_grad()
         with ac_compile.record_plans() as plans:
             step(rows(count=8)).backward()
-    assert plans[0].budget == pytest.approx(0.97 * 0.9 * (10**6 - 3 * hidden[0].weight.nbytes), abs=1)
+    assert plans[0].budget == math.ceil(0.97 * int(0.9 * (10**6 - 3 * hidden[0].weight.nbytes)))
 
 
 class Logging(Block):
