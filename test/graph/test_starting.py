@@ -1,6 +1,7 @@
 """What a start spares: compiling for each length or for a refusal, and tracing in a second process."""
 
 import json
+import multiprocessing
 from pathlib import Path
 from uuid import uuid4
 
@@ -102,6 +103,29 @@ def test_a_store_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     (tmp_path / "ac_compile").touch()  # Permissions would not stop a test that runs as root.
     assert store.remembered("trace", "question", lambda: [Cost(3, 2, 0.5)]) == [Cost(3, 2, 0.5)]
+
+
+@pytest.mark.slow
+def test_two_processes_that_store_at_once_leave_one_whole_answer(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    context = multiprocessing.get_context("fork")
+    answers, both_missed = ([Cost(3, 2, 0.5)] * 500, [Cost(4, 1, 0.25)] * 900), context.Barrier(2)
+
+    def write(answer):
+        def search():
+            both_missed.wait(60)
+            return answer
+
+        for question in range(20):
+            assert store.remembered("trace", question, search) == answer
+
+    writers = [context.Process(target=write, args=(answer,), daemon=True) for answer in answers]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join(120)
+    assert [writer.exitcode for writer in writers] == [0, 0]
+    assert all(store.remembered("trace", question, list) in answers for question in range(20))
 
 
 def with_backend(model, *args, **options):
