@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar, overload
 
+import torch
 from torch import fx, nn
 
 from . import training
@@ -25,7 +27,20 @@ from .arguments import (
 )
 from .budget import Budget, BudgetLike, fits, parse_budget
 from .errors import budget_error
-from .graph import LOWEST, CompiledGraph, Limits, Reach, Setup, Source, borders_eager_checkpoint
+from .graph import (
+    LOWEST,
+    CompiledGraph,
+    Limits,
+    Reach,
+    Setup,
+    Source,
+    borders_eager_checkpoint,
+    faithful_tracing,
+    handling_eager_checkpoints,
+    is_last_recompile,
+    lend_call_context,
+    recompile_limit,
+)
 from .inductor import calling
 from .recording import log, record
 
@@ -34,8 +49,13 @@ Run = Callable[..., Any]
 EAGER_REGION = (
     "A torch.utils.checkpoint region has a graph break, so it runs under torch's eager checkpointing, "
     "outside the plan. That runs its Python twice: gradients are wrong if it updates state or draws from "
-    "a generator of its own. Remove the region and let a budget decide, or call ac_compile.checkpoint "
-    "outside torch.compile."
+    "a generator of its own. Use ac_compile.compile, which runs it once, or remove the region and let "
+    "a budget decide."
+)
+OUT_OF_RECOMPILES = (
+    "Dynamo is out of recompiles for this function, and would now run it eagerly, outside the budget. "
+    "TORCH_LOGS=recompiles shows the cause. Use ac_compile.compile, which has no limit on sizes, or raise "
+    "torch._dynamo.config.recompile_limit."
 )
 _overlap = training.OverlapWarning()
 
@@ -69,6 +89,9 @@ def registered(
         chosen = backend(**{name: rest.pop(name) for name in OWN_OPTIONS if name in rest})
     except (TypeError, ValueError) as error:
         return _raising(error)
+    # A backend that is given by name sees nothing but graphs.
+    if borders_eager_checkpoint(module, inputs):
+        warnings.warn(EAGER_REGION, stacklevel=2)
     return chosen(module, inputs, mode, rest)
 
 
@@ -148,8 +171,6 @@ class _AnyBackend:
             setup = setup_for(self.compiler, self.tiling, mode, options)
         except ValueError as error:
             return _raising(error)
-        if borders_eager_checkpoint(module, inputs):
-            warnings.warn(EAGER_REGION, stacklevel=2)
         return self._compile(module, inputs, setup)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
@@ -168,7 +189,23 @@ class Backend(_AnyBackend):
     budget: Budget
     on_miss: str
 
+    @property
+    def __name__(self) -> str:
+        lend_call_context(self.backend_ctx_ctor)
+        return "ac_compile"
+
+    @contextmanager
+    def backend_ctx_ctor(self) -> Iterator[None]:
+        """Dynamo enters it around each call. The recompile that it adds is spent on an error."""
+        limit = recompile_limit() + bool(self.budget)
+        with faithful_tracing(recompile_limit=limit), handling_eager_checkpoints(_warn_of_region):
+            yield
+
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
+        if self.budget and is_last_recompile():
+            if self.on_miss == "raise" and _is_training(inputs):
+                return _raising(RuntimeError(OUT_OF_RECOMPILES))
+            warnings.warn(OUT_OF_RECOMPILES, stacklevel=2)
         graph = CompiledGraph(Source(module, inputs), setup)
         reach = Reach.of(self.budget, runs_on_miss=self.on_miss == "warn")
         limit = self.budget.in_bytes(
@@ -207,6 +244,14 @@ class _StepBackend(_AnyBackend):
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
         return training.compile_for_steps(module, inputs, setup, self.has_budget, self.may_cut)
+
+
+def _warn_of_region(_: object) -> None:
+    warnings.warn(EAGER_REGION, stacklevel=2)
+
+
+def _is_training(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
 
 
 def _raising(error: Exception) -> Run:

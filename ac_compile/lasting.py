@@ -13,7 +13,7 @@ class WhileNeeded:
 
     def __init__(self, change: Callable[[], AbstractContextManager[None]]) -> None:
         self._change, self._undo = change, ExitStack()
-        self._lock, self._users = threading.Lock(), 0
+        self._lock, self._users = threading.RLock(), 0
 
     def __enter__(self) -> None:
         with self._lock:

@@ -34,7 +34,8 @@ class TensorInfo:
 
     def label(self) -> str:
         place = " ".join(filter(None, (self.module, self.source and f"({self.source})")))
-        return printable(f"{self.op} {self.dtype}{list(self.shape)} {place}".rstrip())
+        form = self.dtype and f"{self.dtype}{list(self.shape)}"
+        return printable(" ".join(filter(None, (self.op, form, place))))
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """Checkpointing without a compiler: operators go on a tape, and the backward replays what it needs."""
 
-from ._torch import dispatch, tensors
+from . import saved, snapshot
+from ._torch import dispatch, fsdp, tensors
 from .functions import checkpoint, list_operators, recompute
 from .modules import checkpoint_module
 from .mutation import allow_mutation_on_saved_tensors
@@ -11,8 +12,11 @@ __all__ = [
     "checkpoint",
     "checkpoint_module",
     "dispatch",
+    "fsdp",
     "list_operators",
     "recompute",
+    "saved",
+    "snapshot",
     "tape_region",
     "tensors",
 ]

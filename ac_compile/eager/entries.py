@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +29,13 @@ class Result(Operand):
     __slots__ = ("entry", "output", "tensor", "view")
 
     def __init__(self, entry: Entry, output: int, view: View) -> None:
-        self.entry: Entry | None = entry
-        self.output = output
         self.view = view
         self.tensor: Tensor | None = None
+        self.read_from(entry, output)
+
+    def read_from(self, entry: Entry, output: int) -> None:
+        self.entry: Entry | None = entry
+        self.output = output
         entry.readers.append(weakref.ref(self))
 
     def read(self) -> Tensor:
@@ -74,6 +77,8 @@ class Entry:
         self.operands = invocation.operands(Operand)
         self.time = next(_clock)
         self.readers: list[weakref.ref[Result]] = []
+        self.clone_before: Callable[[], Entry | None] = lambda: None
+        """Autograd's copy of what this overwrites. Left for later, it would hold the whole old storage."""
         self._states = states
         self._sizes: dict[int, int] = {}
         self._accelerator: int | None = None
@@ -89,7 +94,7 @@ class Entry:
         """Run again and return the readers served. After a replay `for_good` the entry is unreachable."""
         invocation = self._take_operands(for_good)
         outputs = [*invocation.written(Tensor), *find(Tensor, [self._run_as_before(invocation)])]
-        readers = [reader for reference in self.readers if (reader := reference()) is not None]
+        readers = [reader for reference in self.readers if (reader := reference()) and reader.entry is self]
         for reader in readers:
             reader.tensor = reader.view.on(self._checked_storage(outputs, reader.output))
             if for_good:

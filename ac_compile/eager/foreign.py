@@ -26,12 +26,16 @@ _lent: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
 def is_foreign(tensor: Tensor) -> bool:
-    """Whether a plain tensor's memory may change at any time. torch cannot resize what it does not own.
+    """Whether a plain tensor's memory may change at any time.
 
-    Weights are taken to stand still between the passes, as they are often mapped from a file.
+    Weights are too large to copy on that chance, and are often mapped from a file.
     """
-    storage = tensor.untyped_storage()
-    return (not storage.resizable() or storage in _lent) and not is_weight(tensor)
+    return not is_own(tensor.untyped_storage()) and not is_weight(tensor)
+
+
+def is_own(storage: UntypedStorage) -> bool:
+    """Whether torch alone has its address. It does not resize what it has borrowed or lent."""
+    return storage.resizable() and storage not in _lent
 
 
 def is_weight(tensor: Tensor) -> bool:

@@ -18,15 +18,19 @@ from .entries import Result
 from .foreign import RawAccessWatcher
 from .invocation import Interceptor, Invocation
 from .policy import Policy, keeps
-from .snapshot import Snapshot, preserve_written
+from .snapshot import Snapshot, preserve_written, watched
 from .tape import Tape
+
+OnSave = Callable[[Tensor, saved.Saved], saved.Saved]
+"""Sees a tensor that autograd saves and the tape's stand-in for it, and returns what autograd is to hold."""
 
 
 @dataclass(frozen=True)
 class Rules:
     policy: Policy | None
     replays_draws: bool = True
-    on_save: Callable[[Tensor], None] | None = None
+    on_save: OnSave | None = None
+    """It serves the regions inside this one too, unless they have their own."""
 
     def keep(self, invocation: Invocation) -> bool:
         if self.policy is not None and keeps(self.policy, invocation):
@@ -65,9 +69,9 @@ class Recorder(Interceptor):
 
     def pack(self, tensor: Tensor) -> saved.Saved:
         self.tape.note_wrapper(tensor)
-        if on_save := self.rules[0].on_save:
-            on_save(tensor)
-        return saved.pack(tensor, self._save_part)
+        packed = saved.pack(tensor, self._save_part)
+        on_save = next((rules.on_save for rules in reversed(self.rules) if rules.on_save), None)
+        return on_save(tensor, packed) if on_save else packed
 
     def _save_part(self, tensor: Tensor) -> saved.Saved:
         reference = self.tape.refer_to(tensor, for_replay=False) if is_plain(tensor) else Snapshot(tensor)
@@ -96,6 +100,7 @@ def region(rules: Rules) -> Iterator[None]:
             if not torch.is_grad_enabled():
                 yield
                 return
+            installed.enter_context(watched)
             recorder = installed.enter_context(Recorder())
             installed.enter_context(RawAccessWatcher(recorder.tape.expose))
         recorder.rules.append(rules)
@@ -106,12 +111,19 @@ def region(rules: Rules) -> Iterator[None]:
         yield
 
 
-def tape_region(
-    on_save: Callable[[Tensor], None], is_asked_for: bool
-) -> contextlib.AbstractContextManager[None]:
-    """If the code's author asked for no repeats: only torch's own operators, outside custom Functions."""
-    return region(Rules(None if is_asked_for else _may_have_state, on_save=on_save))
+@contextlib.contextmanager
+def tape_region(policy: Policy | None, on_save: OnSave = lambda _, packed: packed) -> Iterator[None]:
+    """A region that has nothing to do with one around it: each holds what it reads of the other."""
+    outer = current_recorder()
+    forget = outer.tape.forget_all if outer else lambda: None
+    forget()
+    try:
+        with region(Rules(policy, on_save=on_save)):
+            yield
+    finally:
+        forget()
 
 
-def _may_have_state(op: Any, /, *args: Any, **kwargs: Any) -> bool:
+def keep_what_may_have_state(op: Any, /, *args: Any, **kwargs: Any) -> bool:
+    """The policy for code whose author asked for no repeats."""
     return op.namespace != "aten" or inside_custom_function()

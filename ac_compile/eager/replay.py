@@ -70,8 +70,9 @@ def _missing_entries(wanted: Result) -> list[Entry]:
     while results:
         result = results.pop()
         if result.tensor is None and result.entry is not None and result.entry not in entries:
-            entries.add(result.entry)
-            results += [operand for operand in result.entry.operands if isinstance(operand, Result)]
+            for entry in filter(None, (result.entry, result.entry.clone_before())):
+                entries.add(entry)
+                results += [operand for operand in entry.operands if isinstance(operand, Result)]
     return sorted(entries, key=lambda entry: entry.time, reverse=True)
 
 

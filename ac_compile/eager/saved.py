@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ._torch.dispatch import runs_uncompiled
-from ._torch.tensors import is_plain, is_wrapper, unwrap
+from ._torch.tensors import detached, is_plain, is_wrapper, unwrap, version
 
 Saved = Callable[[], Tensor]
 
@@ -19,6 +19,23 @@ def pack(tensor: Tensor, save_part: Callable[[Tensor], Saved]) -> Saved:
     inner, rewrap = unwrap(tensor)
     parts = [pack(part, save_part) for part in inner]
     return lambda: rewrap([part() for part in parts])
+
+
+def as_autograd_would(tensor: Tensor) -> Saved:
+    """Autograd does not check the version of what a hook has packed."""
+    held = detached(tensor) if tensor.requires_grad else tensor  # An output would own the node that owns it.
+    saved_version = version(tensor)
+
+    def checked() -> Tensor:
+        if version(held) != saved_version:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: a {held.dtype} tensor of shape {list(held.shape)}. Modify a clone, or wait "
+                "until after the backward."
+            )
+        return held
+
+    return checked
 
 
 @runs_uncompiled

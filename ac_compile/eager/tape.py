@@ -9,9 +9,10 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from . import generators
@@ -36,6 +37,10 @@ class _Origin:
     writes: int
     """A tensor with a higher version was written behind the dispatcher's back."""
     uninitialized: bool
+    saved: list[weakref.ref[Result]] = field(default_factory=list)
+    """The parts of the storage that autograd has saved, and that are as they were."""
+    clones: list[weakref.ref[Entry]] = field(default_factory=list)
+    """The entries of its latest clone, one per open region."""
 
 
 class Tape:
@@ -84,10 +89,14 @@ class Tape:
         if origin is not None:
             if not origin.uninitialized and version(tensor) <= origin.writes:
                 entry = origin.entries[min(level, len(origin.entries) - 1)]
-                return Result(entry, origin.output, View.of(tensor))
+                result = Result(entry, origin.output, View.of(tensor))
+                if not for_replay:
+                    origin.saved.append(weakref.ref(result))
+                return result
             del self._origins[storage]  # A kernel that the dispatcher did not see has filled it.
         wrapper = self._wrappers.get(storage)
-        return Snapshot(tensor, wrapper() if wrapper else None, at_once=for_replay and is_foreign(tensor))
+        at_once = tensor.is_inference() or (for_replay and is_foreign(tensor))  # The first has no version.
+        return Snapshot(tensor, wrapper() if wrapper else None, at_once, for_replay)
 
     def run_unrecorded(self, invocation: Invocation) -> Any:
         if invocation.traits.written:
@@ -119,15 +128,30 @@ class Tape:
         )
         entries = [self._entry(repeat, states, level) for level in range(min(self.depth, MOST_LEVELS))]
         before = [self._origins.get(tensor.untyped_storage()) for tensor in written]
+        self._link_clones(repeat, entries, operands, written)
         result = self.run_unrecorded(invocation)
         for output, (tensor, origin) in enumerate(zip(written, before, strict=True)):
             if origin is not None:
-                self._assign(tensor, _Origin(list(entries), output, origin.writes, uninitialized=False))
+                after = _Origin(list(entries), output, origin.writes, uninitialized=False)
+                self._assign(tensor, after)
+                if len(written) == 1:
+                    _carry_over(origin, after, View.of(tensor))
         blank = repeat.traits.leaves_uninitialized
         for output, tensor in enumerate(find(Tensor, [result]), start=len(written)):
             if _is_new(tensor, operands) and (not states or generators.covers(states, tensor.device)):
                 self._assign(tensor, _Origin(list(entries), output, version(tensor), blank))
         return result
+
+    def _link_clones(
+        self, invocation: Invocation, entries: list[Entry], operands: list[Tensor], written: list[Tensor]
+    ) -> None:
+        if not operands or (origin := self._origins.get(operands[0].untyped_storage())) is None:
+            return
+        if invocation.op is torch.ops.aten.clone.default:
+            origin.clones = [weakref.ref(entry) for entry in entries]
+        elif written and written[0] is operands[0]:
+            for entry, clone in zip(entries, origin.clones, strict=False):
+                entry.clone_before = clone
 
     def _expect_write(self, tensor: Tensor, invocation: Invocation) -> None:
         storage = tensor.untyped_storage()
@@ -148,12 +172,26 @@ class Tape:
             entry.add_output(origin.output, tensor)
 
 
+def _carry_over(before: _Origin, after: _Origin, written: View) -> None:
+    """A GRU writes its gates one at a time. Unless all come from the last write, each needs its own copy."""
+    for reference in before.saved:
+        if (result := reference()) and result.entry is before.entries[-1] and result.view.is_beside(written):
+            result.read_from(after.entries[min(len(before.entries), len(after.entries)) - 1], after.output)
+            after.saved.append(reference)
+
+
 def _template(tensor: Tensor) -> Template:
     return Template(View.of(tensor), tensor.device)
 
 
 def _can_repeat(invocation: Invocation, operands: list[Tensor], written: list[Tensor]) -> bool:
     if not invocation.traits.repeatable or invocation.argument("non_blocking") or inside_inductor_code():
+        return False
+    if (
+        invocation.traits.keeps_dropout_state
+        and invocation.argument("dropout")
+        and invocation.argument("train")
+    ):
         return False
     if not operands or invocation.traits.ignores_values:
         # In a custom Function, a new buffer is likely to be an extension's accumulator.
@@ -164,9 +202,19 @@ def _can_repeat(invocation: Invocation, operands: list[Tensor], written: list[Te
     if not written:
         return True
     # A replay writes to a copy, which would part a written operand from its aliases among the others.
-    storages = [id(tensor.untyped_storage()) for tensor in operands]
-    aliased = any(storages.count(id(tensor.untyped_storage())) > 1 for tensor in written)
+    aliased = any(
+        other.untyped_storage() is tensor.untyped_storage()
+        and (len(written) > 1 or not View.of(other).is_beside(View.of(tensor)))
+        for tensor in written
+        for other in _without(tensor, operands)
+    )
     return not aliased and eager_fsdp.gathering_group() is None
+
+
+def _without(tensor: Tensor, operands: list[Tensor]) -> list[Tensor]:
+    """Less one of its occurrences."""
+    place = next(place for place, operand in enumerate(operands) if operand is tensor)
+    return operands[:place] + operands[place + 1 :]
 
 
 def _bytes_spanned(tensor: Tensor) -> int:

@@ -12,6 +12,9 @@ from torch.fx._lazy_graph_module import _make_graph_module
 
 from ..joint import aot, leaves, symbols
 
+REREAD = "ac_compile_reread"
+"""In the `meta` of a backward's placeholder: it is an input of the forward, and only repeats read it."""
+
 
 def _saved_group(node: fx.Node) -> int:
     """The forward returns checked tensors, then unchecked ones, opaque objects and symbols."""
@@ -28,6 +31,18 @@ def saved_inputs(forward: fx.Graph, backward: fx.Graph, num_fwd_outputs: int) ->
     in_order = [node.name for node in backward.nodes][: len(saved)]
     count = sum(map(symbols.is_symbolic, saved))
     return in_order[count:] + in_order[:count]
+
+
+def reread_slots(forward: fx.Graph, backward: fx.Graph, num_fwd_outputs: int) -> dict[int, int]:
+    """Of those marked `REREAD`: the place in `ctx.saved_tensors`, and the first place with that tensor."""
+    saved = aot.outputs_of(forward)[num_fwd_outputs:]
+    marked = {node.name for node in backward.nodes if REREAD in node.meta}
+    names = saved_inputs(forward, backward, num_fwd_outputs)
+    return {
+        slot: saved.index(value)
+        for slot, (value, name) in enumerate(zip(saved, names, strict=True))
+        if name in marked and _saved_group(value) == 0
+    }
 
 
 def meta_when_saved(node: fx.Node) -> dict[str, Any]:

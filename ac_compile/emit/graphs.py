@@ -14,18 +14,20 @@ from ..joint.kinds import Nature, draw_device
 from ..lift import Lifted
 from ..planner import Timeline, verify
 from . import byte_masks, concats, replay
-from ._torch import finish_graphs, meta_when_saved
+from ._torch import REREAD, finish_graphs, meta_when_saved
 from .body import extract_body
 from .snapshot import add_snapshot
 
 
-def emit(lifted: Lifted, timeline: Timeline) -> tuple[fx.GraphModule, fx.GraphModule]:
+def emit(lifted: Lifted, timeline: Timeline, parts_repeats: bool) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """With `parts_repeats`, the inputs that repeats read are saved apart from those that gradients read."""
     verify(lifted.problem, timeline.schedule)
-    return _Writer(lifted, timeline).write()
+    return _Writer(lifted, timeline, parts_repeats).write()
 
 
 class _Writer:
-    def __init__(self, lifted: Lifted, timeline: Timeline) -> None:
+    def __init__(self, lifted: Lifted, timeline: Timeline, parts_repeats: bool) -> None:
+        self.parts_repeats = parts_repeats
         self.lifted, self.facts, self.order = lifted, lifted.facts, timeline.schedule.order
         self.runs = Counter(self.order)
         self.forward, self.backward = fx.Graph(), fx.Graph()
@@ -42,6 +44,8 @@ class _Writer:
         self.snapshots: dict[fx.Node, fx.Node] = {}
         self.saved: dict[fx.Node, fx.Node] = {}
         """Nodes of the forward, with their placeholders in the backward."""
+        self.reread: dict[fx.Node, fx.Node] = {}
+        """The same, for the inputs that repeats read."""
 
     def write(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         problem, inputs = self.lifted.problem, self.lifted.joint.graph.find_nodes(op="placeholder")
@@ -55,7 +59,7 @@ class _Writer:
         )
         self._bind_symbols()
         extract_body(self.forward, self.lifted.joint)
-        saved = list(self.saved.items())
+        saved = [*self.saved.items(), *self.reread.items()]
         return finish_graphs(self.lifted.joint, self.forward, self.backward, outputs, gradients, saved)
 
     def _add_inputs(self, placeholders: list[fx.Node]) -> None:
@@ -131,9 +135,18 @@ class _Writer:
                     self.forward, self.latest[node], node in self.facts.addressed
                 )
             return self._here(self.snapshots[node])
+        if self.graph is self.backward and self.parts_repeats and self.facts.is_reread(node, reader):
+            return self._reread(self.latest[node])
         value = self._here(self.latest[node])
         # Anew for each reader, or Inductor might store the mask that they share.
         return byte_masks.as_mask(self.graph, value) if node in self.byte_masks else value
+
+    def _reread(self, value: fx.Node) -> fx.Node:
+        if value not in self.reread:
+            meta = meta_when_saved(value) | {REREAD: True}
+            with self.backward.inserting_before():
+                self.reread[value] = _placeholder(self.backward, f"{value.name}_then", meta)
+        return self.reread[value]
 
     def _here(self, value: fx.Node) -> Any:
         if value.graph is self.graph:

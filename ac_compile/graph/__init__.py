@@ -5,7 +5,15 @@ A `Frontier` holds the plans of one joint graph at one range of sizes. A `Compil
 """
 
 from ._torch.aot import compile_eagerly, run_as_it_is, uncached
-from ._torch.dynamo import borders_eager_checkpoint, with_own_cache
+from ._torch.checkpoints import handling_eager_checkpoints, selective_policy
+from ._torch.dynamo import (
+    borders_eager_checkpoint,
+    faithful_tracing,
+    is_last_recompile,
+    lend_call_context,
+    recompile_limit,
+    with_own_cache,
+)
 from .caching import Code
 from .compiled import CompiledGraph
 from .frontier import Frontier
@@ -35,7 +43,13 @@ __all__ = [
     "Source",
     "borders_eager_checkpoint",
     "compile_eagerly",
+    "faithful_tracing",
+    "handling_eager_checkpoints",
+    "is_last_recompile",
+    "lend_call_context",
+    "recompile_limit",
     "run_as_it_is",
+    "selective_policy",
     "uncached",
     "usual_limit",
     "with_own_cache",

@@ -51,6 +51,10 @@ class Code:
     """Names the tracing that it came from, and so the searches that were stored for that."""
     has_kernels: bool = True
     """Otherwise it was only read back. They are compiled if it runs after all, or by `complete`."""
+    reread: dict[int, int] = field(default_factory=dict)
+    """The saved tensors that are inputs for its repeats, by place, each with the first place that has it."""
+    written: tuple[int, ...] = ()
+    """The places of the inputs that its forward overwrites."""
     run: Any = None
     complete: Any = None
     spared: frozenset[int] = frozenset()

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import fx
 
-from ..emit import emit, saved_inputs
+from ..emit import emit, reread_slots, saved_inputs
 from ..inductor import Boundary, Build, Gauge, Outside, Totals, calling
 from ..joint import aot, ops, symbols
+from ..joint.passes import written_bases
 from ..joint.tags import permits_repeats
 from ..lasting import no_full_collections
 from ..lift import Lifted, Target
@@ -21,6 +22,7 @@ from .frontiers import Frontiers
 from .limits import AS_TAGGED
 from .pick import Pick
 from .progress import BACKWARD, FORWARD, PLANNING, progress
+from .running import keeping_inputs
 
 Passes = tuple[fx.GraphModule, fx.GraphModule]
 
@@ -39,10 +41,10 @@ class Stop(Exception):
     """Ends a lowering that has shown all that was wanted of it."""
 
 
-def emit_pick(pick: Pick) -> Passes:
+def emit_pick(pick: Pick, parts_repeats: bool = False) -> Passes:
     if pick.candidate:
         separate_values(pick.lifted.joint.graph)
-    return emit(pick.lifted, pick.timeline)
+    return emit(pick.lifted, pick.timeline, parts_repeats)
 
 
 def emit_nested(frontiers: Frontiers) -> Passes:
@@ -64,7 +66,8 @@ class Lowering:
             if not heard:  # It came from a cache entry that has lost its plan, so nobody has checked it.
                 with uncached():
                     run = self._compile(module, inputs)
-        return replace(heard[-1], run=run)
+        code = heard[-1]
+        return replace(code, run=keeping_inputs(run, code.reread, code.written))
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         given = module.graph.find_nodes(op="placeholder")
@@ -86,7 +89,7 @@ class Lowering:
     def _without_backward(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         if not self.has_kernels:
             raise Stop
-        publish(Code())
+        publish(Code(written=_written_inputs(module.graph)))
         return (calling.compile_inner if self.setup.target.fused else run_as_it_is)(module, inputs, **options)
 
     def _partition(self, joint: fx.GraphModule, _: object, *, num_fwd_outputs: int, **__: Any) -> Passes:
@@ -105,7 +108,9 @@ class Lowering:
             code.plan = replace(code.plan, peak=totals.peak)
             code.cost = replace(code.cost, **totals._asdict())
 
-        forward, backward = emit_pick(pick)
+        forward, backward = emit_pick(pick, parts_repeats=True)
+        code.reread = reread_slots(forward.graph, backward.graph, num_fwd_outputs)
+        code.written = _written_inputs(joint.graph)
         self._build = Build(
             pick.lifted.ruler.sizes,
             _boundary(pick.lifted, saved_inputs(forward.graph, backward.graph, num_fwd_outputs)),
@@ -116,6 +121,12 @@ class Lowering:
             report=correct,
         )
         return forward, backward
+
+
+def _written_inputs(graph: fx.Graph) -> tuple[int, ...]:
+    bases = [base for node in graph.nodes for base in written_bases(node) if base.op == "placeholder"]
+    places = map(aot.input_position, (*bases, *aot.inputs_written_after_forward(graph)))
+    return tuple(sorted({place for place in places if place is not None}))
 
 
 def _boundary(lifted: Lifted, saved: Sequence[str]) -> Boundary:

@@ -161,7 +161,8 @@ class _Builder:
         scratch = ruler.scratch(node, call) + max(ruler.node(node) - sum(map(ruler.node, results)), 0)
         scratch += ruler.profile.allocated(self.workspaces.get(node, 0))
         if repeats and facts.nature[node] is not Nature.PURE:
-            state = ruler.tensor(fakes.generator_state(draw_device(node)))
+            # The ruler remembers what it measures, and would keep a real one allocated.
+            state = ruler.tensor(fakes.fake_like(fakes.generator_state(draw_device(node)), node.meta["val"]))
             writes.append(buffers.add(Buffer(state, Kind.REPLAY_STATE), node))
             scratch += state
         after: tuple[int, ...] = (self.boundary,) if self._stays_in_backward(node, results, reads) else ()

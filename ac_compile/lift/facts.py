@@ -46,7 +46,7 @@ class Facts:
             for source in node.all_input_nodes
         }
 
-        inputs = {node for node in forward if node.op == "placeholder" and is_tensor(node)}
+        self._inputs = inputs = {node for node in forward if node.op == "placeholder" and is_tensor(node)}
         written = {
             in_backward: {
                 b
@@ -77,6 +77,11 @@ class Facts:
         if reader is None or reader in self.backward:
             return source in self._overwritten and source not in self.writes.get(reader, ())
         return source in self.may_change
+
+    def is_reread(self, source: fx.Node, reader: fx.Node | None) -> bool:
+        """Whether `reader`, run in the backward, is a repeat that reads one of the caller's inputs."""
+        is_repeat = reader is not None and reader not in self.backward
+        return is_repeat and source in self._inputs and not aot.is_private(source)
 
     def can_repeat(self, node: fx.Node) -> bool:
         nature, wish = self.nature[node], self.wish(node)

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..budget import fits
 from ..errors import BudgetError, budget_error
 from ..graph import FASTEST, LOWEST, Caps, Code, Cost
-from ..plan import NOTHING, Plan, format_bytes
+from ..plan import NOTHING, Plan, TensorInfo, format_bytes
 from .graphs import StepGraph
 from .sharing import WORTH_A_PLAN, Surroundings, heights, room_for, seconds_of, step_peak, with_few_plans
 
@@ -82,7 +82,7 @@ class Assignment:
         """False once an output that it spares has been differentiated."""
         return all(call.graph.is_current(code) for call, code in zip(self.calls, self.codes, strict=True))
 
-    def refusal(self, limit: int) -> BudgetError:
+    def refusal(self, limit: int, eager_tensors: Callable[[int], Iterable[TensorInfo]]) -> BudgetError:
         """Names the tensors of the call at the peak, and what was held around it."""
         place = heights([code.cost for code in self.codes], self.around).index(self.peak)
         earlier = self.codes[: place // 2]
@@ -93,7 +93,12 @@ class Assignment:
             f"gradients and returned tensors {format_bytes(self.peak - held - own.peak)}"
         )
         notes = (*own.notes, *[note] * (own.peak != self.peak))
-        return budget_error(replace(own, peak=self.peak, budget=limit, notes=notes))
+        at_peak = (
+            *own.at_peak,
+            *(each for code in earlier for each in code.plan.saved),
+            *eager_tensors(place),
+        )
+        return budget_error(replace(own, peak=self.peak, budget=limit, at_peak=at_peak, notes=notes))
 
     @property
     def recomputes(self) -> bool:

@@ -14,11 +14,10 @@ import torch
 from torch import nn
 
 from ..eager import dispatch, generators
-from ..graph import with_own_cache
-from ..inductor import calling
+from ..graph import handling_eager_checkpoints, with_own_cache
 from ._torch import dynamo, logs, watching
 from .frames import seeing_whole_graphs
-from .huggingface import Layers
+from .huggingface import Layers, keep_switches_untraced
 from .lookout import Lookout
 from .outputs import only_loss
 from .run import TrainingRun
@@ -26,7 +25,7 @@ from .sections import NeedsWholeGraph
 from .stand_ins import MODEL_FRAME, ORIGINAL, Apart, Scope, block_frame, note_break, scope
 from .step import current
 from .survey import reachable
-from .untraced import mark_untraced
+from .untraced import checkpoint_region, mark_untraced
 
 FindBlocks = Callable[[list[nn.Module]], list[nn.Module]]
 
@@ -66,7 +65,7 @@ class Caller:
         """`options` are torch.compile's."""
         self.run, self._target, self._find_blocks, self._loss_only = run, target, find_blocks, loss_only
         self._is_module, self._options = isinstance(target, nn.Module), options
-        self._has_had_gradient = False
+        self._has_had_gradient = self._has_counter = False
         self._generation, self._numbers = 0, itertools.count(1)
         self.lookout: Lookout | None = None
         self._make_entries()
@@ -89,6 +88,8 @@ class Caller:
     def _make_entries(self) -> None:
         options = self._options | ({"fullgraph": False} if self._find_blocks else {})
         self._entry = torch.compile(with_own_cache(_enter, MODEL_FRAME), **options)
+        self._whole_entry: Callable[..., Any] | None = None
+        self._has_run = False
         self._block_entries: dict[type, Callable[..., Any]] = {}
         self._generation = 0
 
@@ -100,12 +101,24 @@ class Caller:
         states = generators.states_for([*reachable((args, kwargs))]) if is_at_risk else []
         result = _enter(self._target, False, args, kwargs)
         if generators.have_moved(states):
-            self._change_backend(draws_as_eager=True)
+            self._options = self._options_with(draws_as_eager=True)
+            self._make_entries()
         return result
 
-    def _change_backend(self, **fields: bool) -> None:
-        self._options = self._options | {"backend": replace(self._options["backend"], **fields)}
-        self._make_entries()
+    def _options_with(self, **fields: bool) -> dict[str, Any]:
+        return self._options | {"backend": replace(self._options["backend"], **fields)}
+
+    def _enter_compiled(self, *arguments: Any) -> Any:
+        with suppress(NeedsWholeGraph):
+            result = self._entry(*arguments)
+            self._has_run = True
+            return result
+        if self._whole_entry is None:
+            options = self._options_with(may_cut=False)
+            self._whole_entry = torch.compile(with_own_cache(_enter, MODEL_FRAME), **options)
+        if not self._has_run:  # No size has been served by sections, so none is lost with them.
+            self._entry = self._whole_entry
+        return self._whole_entry(*arguments)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         models, has_budget = self.run.models, bool(self.run.budget)
@@ -114,19 +127,18 @@ class Caller:
             self._generation = models.generation
         layers = self._layers
         ignored, has_regions = layers.bring_into_sight(has_budget)
-        checkpointed = lambda: set(map(type, layers.checkpointed()))  # noqa: E731
-        number = next(self._numbers)
-        token = scope.set(
-            Scope(
-                has_budget,
-                self._block_entries,
-                checkpointed,
-                self._is_module,
-                number,
-                self._mark,
-                self._equal,
-            )
+        asked = Scope(
+            has_budget,
+            entries=self._block_entries,
+            checkpointed=lambda: set(map(type, layers.checkpointed())),
+            is_strict=self._is_module,
+            number=next(self._numbers),
+            on_break=self._mark,
+            equal_blocks=self._equal,
+            on_counter=self._note_counter,
+            on_switch=functools.partial(layers.bring_into_sight, has_budget),
         )
+        token = scope.set(asked)
         # Blocks may each need a graph, say for their index into a cache, and share their code.
         limit = max(self._block_count, 1)
         loss_only = self._loss_only and (not models.roots or any(root.training for root in models.roots))
@@ -135,14 +147,14 @@ class Caller:
                 stack.enter_context(dynamo.settings(limit, self._is_module, ignored, has_regions))
                 stack.enter_context(dynamo.leaving_uncompiled)
                 stack.enter_context(seeing_whole_graphs)
+                stack.enter_context(handling_eager_checkpoints(checkpoint_region))
+                if self._has_counter:
+                    stack.enter_context(dynamo.with_counters())
                 if not self._options.get("fullgraph"):
                     stack.enter_context(logs.unguarded_logs(even_empty=not self._is_module))
                 if self._options["backend"].draws_as_eager:
                     stack.enter_context(calling.eager_draws())
-                with suppress(NeedsWholeGraph):
-                    return self._entry(self._target, loss_only, args, kwargs)
-                self._change_backend(may_cut=False)
-                return self._entry(self._target, loss_only, args, kwargs)
+                return self._enter_compiled(self._target, loss_only, args, kwargs)
         except dynamo.OutOfRecompiles as error:
             raise RuntimeError(
                 "Dynamo ran out of recompiles, and would now run part of the model eagerly, outside "
@@ -162,6 +174,7 @@ class Caller:
                 self._block_entries[type(block)] = (
                     torch.compile(entry, **self._options) if is_strict else entry
                 )
+        keep_switches_untraced(modules)
         self._layers, self._block_count = Layers(modules), len(blocks)
         kinds = Counter((type(block), *(p.shape for p in block.parameters())) for block in blocks)
         self._equal, self._is_marked = min(kinds.values(), default=0), False
@@ -171,6 +184,9 @@ class Caller:
         if self.run.budget and not self._is_marked:
             mark_untraced(self.run.models.roots)
             self._is_marked = True
+
+    def _note_counter(self) -> None:
+        self._has_counter = True
 
     def _require_gradient(self, result: Any) -> None:
         roots = self.run.models.roots

@@ -2,7 +2,7 @@
 
 It is worked out from the survey of one forward, so that a budget can be refused before the backward runs.
 A large eager operator is probed in both passes, as a graph's kernels are. A custom Function's backward can
-only be watched, so until it has run once it is taken to need what its forward did.
+only be run, so until it has been it is taken to need what its forward did.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..cost.scratch import Probe, probe_roughly
 from .sharded import Sharding
 from .sharing import Surroundings
 from .stretches import Stretch
-from .survey import Event, Flow, Survey
+from .survey import Block, Event, Flow, Survey
 
 # The caller's loss and its gradient, which are held all through the backward.
 SCALARS, SCALAR_BYTES = 4, 8
@@ -43,6 +43,10 @@ class Footprint:
     calls: tuple[int, ...]
     """The events that are graph calls."""
     stretches: tuple[Stretch, ...] = ()
+    blocks: tuple[Block, ...] = ()
+    """What eager code holds for the backward. This and the next are for errors."""
+    workings: tuple[tuple[object, int, int], ...] = ()
+    """Each event's name, and the bytes of its own in each pass."""
 
     @classmethod
     def alone(cls, state: int) -> Footprint:
@@ -50,12 +54,15 @@ class Footprint:
         nothing = np.zeros(3, np.int64)
         return cls(nothing, np.array([0, state, 0]), nothing, nothing, nothing, (1,))
 
-    def surroundings(self, growth: float = 1.0, repeated: Collection[int] = ()) -> Surroundings:
+    def passes(self, growth: float = 1.0, repeated: Collection[int] = ()) -> tuple[np.ndarray, np.ndarray]:
         """`repeated` has the numbers of the stretches that are repeated."""
         forward, backward = self.forward.copy(), self.backward.copy()
         for number in repeated:
             self.stretches[number].repeat(forward, backward, self.flowing)
-        total = np.ceil(np.maximum(forward * growth, backward * growth + self.gradients)) + self.sharded
+        return forward * growth, backward * growth + self.gradients
+
+    def surroundings(self, growth: float = 1.0, repeated: Collection[int] = ()) -> Surroundings:
+        total = np.ceil(np.maximum(*self.passes(growth, repeated))) + self.sharded
         gaps = zip((-1, *self.calls), (*self.calls, len(total)), strict=True)
         return Surroundings(
             tuple(int(total[event]) for event in self.calls),
@@ -101,12 +108,20 @@ def footprint_of(
             fixed.add(at, at + 1, trained)
             own.add(at, at + 1, _backward(event, trained, arriving[at], passing, survey.device, appetites))
     calls = tuple(at for at, event in enumerate(events) if event.kind == "graph")
-    fixed.add(0, max(calls, default=None), SCALARS * profile_of(survey.device).allocated(SCALAR_BYTES))
+    last = len(survey.events) - 1  # If that is a graph, its plan counts them.
+    fixed.add(0, last if last in calls else None, SCALARS * profile_of(survey.device).allocated(SCALAR_BYTES))
     sharded = np.full(len(events), sharding.throughout, np.int64)
     sharded[0] += sharding.at_ends
     flowing = growing.total() + arriving
     backward = held.total() + growing.total() + own.total()
-    return Footprint(forward, backward, flowing, fixed.total(), sharded, calls, tuple(stretches))
+    blocks = tuple(block for block, _ in survey.settled if block.is_eager)
+    passing_bytes = forward - [event.before for event in events]
+    workings = tuple(
+        zip((event.name for event in events), passing_bytes, own.total() - arriving, strict=True)
+    )
+    return Footprint(
+        forward, backward, flowing, fixed.total(), sharded, calls, tuple(stretches), blocks, workings
+    )
 
 
 def growth_of(ratios: Sequence[float], power: float = 2.0) -> float:
@@ -148,7 +163,7 @@ def _shared(flows: Mapping[Flow, list[int]], events: Sequence[Event]) -> set[Flo
                 break
             found.add(flow)
             maker = events[flow.born]
-            if maker.kind != "operator" or len(maker.flows) != 1 or not maker.is_view:
+            if maker.kind != "operator" or len(maker.flows) != 1 or not maker.hands_gradient_on:
                 break
             (flow,) = maker.flows
     return found

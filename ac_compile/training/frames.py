@@ -7,12 +7,12 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
 from ..eager import dispatch
-from ..graph import Code, Setup
+from ..graph import Code, Setup, is_last_recompile
 from ..lasting import WhileNeeded
 from ..recording import record
 from . import huggingface, masks
@@ -24,14 +24,24 @@ from .cut import Compiled
 from .graphs import Role, StepGraph
 from .inference import InferenceGraph
 from .sections import Sections, worth_cutting
-from .stand_ins import BLOCK_FRAME, MODEL_FRAME, scope
+from .stand_ins import BLOCK_FRAME, MODEL_FRAME, Scope, scope
 from .step import current
 
-MOST_IN_A_ROW, MOST_IN_A_ROW_IF_DYNAMIC = 3, 5
+MOST_IN_A_ROW, MOST_IN_A_ROW_IF_DYNAMIC = 4, 5
 """Calls in which a frame is compiled to the same graph. Its guards are then on a counter, not sizes."""
 _ROLES = {MODEL_FRAME: Role.MODEL, BLOCK_FRAME: Role.BLOCK}
-_last_compiled: weakref.WeakKeyDictionary[types.CodeType, tuple[int, int, int]] = weakref.WeakKeyDictionary()
-"""The graph's hash, the number of the call, and how many calls in a row gave that graph."""
+
+
+class _Compilation(NamedTuple):
+    graph: int
+    sizes: int
+    """Both are hashes."""
+    call: int
+    in_a_row: int
+    """The calls that gave this graph."""
+
+
+_last_compiled: weakref.WeakKeyDictionary[types.CodeType, _Compilation] = weakref.WeakKeyDictionary()
 
 
 def compile_for_steps(
@@ -47,7 +57,7 @@ def compile_for_steps(
         huggingface.permit_custom_repeats(module, calling.checkpointed())
     kept = Kept(module, inputs)
     if calling and not calling.is_strict:
-        _skip_if_restless(kept, calling.number)
+        _settle(kept, calling)
     compile_one = partial(_compiled, setup, has_budget)
     if may_cut and (sections := _sections(kept)):
         return Sections(kept, sections, setup, compile_one)
@@ -89,13 +99,16 @@ seeing_whole_graphs = WhileNeeded(partial(parallel.before_splitting, _prepare_wh
 """A mask is made in the first of DDP's parts, and read in all of them."""
 
 
-def _skip_if_restless(kept: Kept, call: int) -> None:
+def _settle(kept: Kept, calling: Scope) -> None:
     """Out of recompiles, Dynamo would stop compiling the models that the frame calls too."""
-    graph = hash(kept.module.code)
-    before, then, count = _last_compiled.get(kept.code, (0, 0, 0))
-    count = count + call - then if before == graph and call - then in (0, 1) else 1
-    _last_compiled[kept.code] = graph, call, count
-    if count >= (MOST_IN_A_ROW_IF_DYNAMIC if kept.hints() else MOST_IN_A_ROW) or dynamo.is_last_recompile():
+    graph, sizes = hash(kept.module.code), hash(str([getattr(value, "shape", ()) for value in kept.inputs]))
+    last = _last_compiled.get(kept.code, _Compilation(0, 0, 0, 0))
+    calls_since = calling.number - last.call
+    count = last.in_a_row + calls_since if last.graph == graph and calls_since in (0, 1) else 1
+    _last_compiled[kept.code] = _Compilation(graph, sizes, calling.number, count)
+    if last.sizes == sizes and calls_since == 1:
+        calling.on_counter()
+    if count >= (MOST_IN_A_ROW_IF_DYNAMIC if kept.hints() else MOST_IN_A_ROW) or is_last_recompile():
         if any(getattr(value, "requires_grad", False) and value.dim() for value in kept.inputs):
             warnings.warn(
                 f"Dynamo keeps compiling {kept.code.co_name} ({kept.code.co_filename}:"
@@ -120,5 +133,6 @@ def _run_training(graph: StepGraph, *args: Any) -> Sequence[Any]:
 def _run_inference(graph: InferenceGraph, *args: Any) -> Any:
     step = current.get()
     if step and step.survey and not dynamo.is_tracing():
+        step.make_room(graph.traced_bytes)
         return step.survey.watcher.ignoring(graph.run, step.survey, args)
     return graph.compiled(*args)

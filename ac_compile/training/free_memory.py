@@ -19,6 +19,7 @@ from torch import Tensor
 from ..cost.devices import main_device
 from ..eager import tensors
 from ..graph import usual_limit
+from .optimizers import StepListener
 
 MARGIN = 0.1
 """The share of the free memory that is left for fragmentation."""
@@ -57,10 +58,24 @@ class Allowance:
         return usual_limit(self.owner, near, math.ceil(self.safe * PLANNED_FOR))
 
 
-def allowance(device: torch.device, parameters: Iterable[Tensor], optimizer_has_stepped: bool) -> Allowance:
+class Forecaster:
+    """Learns over a run's steps what training has yet to allocate."""
+
+    def __init__(self) -> None:
+        self._optimizer, self._accumulates = StepListener(), False
+
+    def allowance(self, device: torch.device, trained: list[Tensor]) -> Allowance:
+        """Before a step."""
+        self._accumulates |= any(parameter.grad is not None for parameter in trained)
+        return allowance(device, trained, self._optimizer.has_stepped(trained), self._accumulates)
+
+
+def allowance(
+    device: torch.device, parameters: Iterable[Tensor], optimizer_has_stepped: bool, accumulates: bool = True
+) -> Allowance:
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     # Under accumulation the old gradients are held while the new ones are built.
-    coming = _bytes((parameter for parameter in trained if parameter.grad is None), device)
+    coming = _bytes((each for each in trained if accumulates and each.grad is None), device)
     if not optimizer_has_stepped:
         coming += OPTIMIZER_COPIES * _bytes(trained, device)
     free = free_bytes(device)

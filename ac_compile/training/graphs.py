@@ -22,7 +22,7 @@ from . import outputs
 from ._torch import watching
 from ._torch.kept import Kept, example_of
 from .pending import Pending
-from .spared import run_sparing
+from .spared import is_copied, run_sparing
 
 # After this many lowest plans for exact sizes, further ones each serve a sixteenth of a doubling.
 MOST_EXACT, FINE_RUNGS = 12, 16
@@ -50,9 +50,8 @@ class _Findings:
 
     symbols: frozenset[Any]
     draws: bool
-    copied: list[int]
-    is_worth_sparing: bool
     can_run_twice: bool
+    remakes_choices: bool
 
 
 class StepGraph:
@@ -83,10 +82,13 @@ class StepGraph:
         self._differentiated: set[int] = set()
         self._compiled: dict[frozenset[int], CompiledGraph] = {}
         self.draws = self.can_run_twice = False
-        self._copied: list[int] = []
         self._under_hooks: dict[Caps, tuple[Code, list[Pending]]] = {}
         given = [(place, x) for place, x in enumerate(kept.real_inputs or ()) if isinstance(x, torch.Tensor)]
         self.activations = [place for place, x in given if not isinstance(x, torch.nn.Parameter)]
+        # The zeros that sparing saves have to outweigh the inputs that it copies.
+        zeros = sum(outputs.traced_bytes(example_of(kept.outputs[index])) for index in self._spareable)
+        if sum(x.nbytes for _, x in given if is_copied(x)) > zeros:
+            self._spareable = frozenset()
         self.trained = [place for place, x in given if isinstance(x, torch.nn.Parameter) and x.requires_grad]
         self.trained_bytes: list[int] | None = None
         self._lowest: dict[tuple[Limits, Caps], Code] = {}
@@ -117,7 +119,7 @@ class StepGraph:
         """Tensors like those that are held in case the graph has to run again."""
         if not self._spareable:
             return []
-        return [*(args[place] for place in self._copied), *[torch.get_rng_state()] * self.draws]
+        return [*filter(is_copied, args), *[torch.get_rng_state()] * self.draws]
 
     def caps_of(self, args: Sequence[Any]) -> Caps:
         return self.caps_at(self.kept.values(args)) if self._symbols else ()
@@ -151,7 +153,7 @@ class StepGraph:
     def run(self, code: Code, args: Sequence[Any], on_rerun: Callable[[Code], None]) -> Sequence[Any]:
         if spared := code.spared:
             rerun = partial(self._rerun, on_rerun)
-            results = run_sparing(code.run, rerun, args, spared, self.draws, self._copied)
+            results = run_sparing(code.run, rerun, args, spared, self.draws)
         else:
             results = code.run(*args)
         if watching.has_saved_tensor_hooks() and dispatch.backward_id() is None:
@@ -165,14 +167,14 @@ class StepGraph:
 
     def inspect(self, frontiers: Frontiers) -> _Findings:
         joint, lead = frontiers.joint.graph, frontiers.call.lead
-        spareable = outputs.spareable_outputs(self.kept)
-        copied = outputs.inputs_to_copy(self.kept, frontiers) if spareable else []
-        # The zeros that sparing saves have to outweigh the inputs that it copies.
-        copies = sum(outputs.traced_bytes(self.kept.inputs[place]) for place in copied)
-        zeros = sum(outputs.traced_bytes(example_of(self.kept.outputs[index])) for index in spareable)
-        sizes = frozenset(dim.symbol for dim in frontiers.call.dims)
-        draws, can_run_twice = outputs.draws(joint), outputs.can_run_twice(joint)
-        self.learn(found := _Findings(sizes, draws, copied, can_run_twice and copies <= zeros, can_run_twice))
+        is_bitwise = self._setup.target.is_exact and not self._setup.may_tile
+        found = _Findings(
+            symbols=frozenset(dim.symbol for dim in frontiers.call.dims),
+            draws=outputs.draws(joint),
+            can_run_twice=outputs.can_run_twice(joint),
+            remakes_choices=not is_bitwise and outputs.remakes_choices(frontiers),
+        )
+        self.learn(found)
         may_tile = self._setup.may_tile and self._least != AS_TAGGED
         if self.kept.real_inputs is not None and may_tile and lead and (lead.hint or 0) < SHORT:
             lead.guard(lead.lowest, SHORT)
@@ -182,9 +184,9 @@ class StepGraph:
         """The first findings say all that is needed, and come while Dynamo still waits."""
         if self.kept.real_inputs is None or found is None:
             return
-        self._symbols, self._copied = set(found.symbols), found.copied
+        self._symbols = set(found.symbols)
         self.draws, self.can_run_twice = found.draws, found.can_run_twice
-        if self._spareable and not found.is_worth_sparing:
+        if self._spareable and (found.remakes_choices or not found.can_run_twice):
             was_spared, self._spareable = self.spared, frozenset()
             if was_spared:
                 raise _CannotSpare

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from ..eager import dispatch
@@ -17,6 +18,11 @@ from ._torch import dynamo
 from .stand_ins import Scope, StandIn, scope, scope_has
 
 _CHECKPOINT = "_gradient_checkpointing_func"
+# Each with the name that older versions have for it.
+_SWITCHES = (
+    ("activation_checkpointing_enable", "gradient_checkpointing_enable"),
+    ("activation_checkpointing_disable", "gradient_checkpointing_disable"),
+)
 _MASKING = os.path.join("transformers", "masking_utils.py")
 
 
@@ -30,12 +36,39 @@ class _Checkpoint(StandIn):
         return self.original(function, *args, **kwargs)
 
 
+class _Switch(StandIn):
+    """Turns a model's checkpointing on or off, as TRL's trainers do inside a step.
+
+    It must not be traced: Dynamo misreads the library's test for an override, which then recurses.
+    """
+
+    @dynamo.never_a_frame
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _switch(self.original, args, kwargs)
+
+
+@torch.compiler.disable
+def _switch(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = method(*args, **kwargs)
+    if calling := scope.get():
+        calling.on_switch()
+    return result
+
+
+def keep_switches_untraced(modules: list[nn.Module]) -> None:
+    for module in modules:
+        for names in _SWITCHES:
+            if name := next((name for name in names if hasattr(type(module), name)), None):
+                _Switch.install(module, name)
+
+
 class Layers:
     """Those of some models' layers that the library can checkpoint. It may be switched on at any time."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._able = [weakref.ref(module) for module in modules if hasattr(module, "gradient_checkpointing")]
         self._embeddings = [weakref.ref(module) for module in modules if isinstance(module, nn.Embedding)]
+        self._input_hook: Callable[..., Any] | None = None
 
     def checkpointed(self) -> list[nn.Module]:
         layers = (layer for reference in self._able if (layer := reference()) is not None)
@@ -49,15 +82,23 @@ class Layers:
                 _Checkpoint.install(layer, _CHECKPOINT)
         # Transformers' own method. GPT-2 calls it just before its loss, which would then be a graph apart.
         ignored = set(filter(None, [getattr(logging.Logger, "warning_once", None)]))
+        tables = [table for reference in self._embeddings if (table := reference()) is not None]
+        for table in tables:
+            self._keep_one_input_hook(table)
         # Only a reentrant checkpoint needs the embeddings to require a gradient.
         if layers and all(
             _is_bypassed(x, has_budget) or _keywords(x).get("use_reentrant") is False for x in layers
         ):
-            tables = (table for reference in self._embeddings if (table := reference()) is not None)
-            ignored.update(
-                filter(_is_input_hook, (h for table in tables for h in dynamo.forward_hooks(table)))
-            )
+            ignored.update(filter(None, [self._input_hook]))
         return ignored, bool(layers)
+
+    def _keep_one_input_hook(self, table: nn.Module) -> None:
+        """Each switch leaves one more, all alike, and Dynamo would compile the model again for each."""
+        hooks = dynamo.forward_hooks(table)
+        if keys := [key for key, hook in hooks.items() if _is_input_hook(hook)]:
+            hooks[keys[0]] = self._input_hook = self._input_hook or hooks[keys[0]]
+            for key in keys[1:]:
+                del hooks[key]
 
 
 @contextmanager

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..eager import generators
+from ..eager import generators, tensors
 from ..eager.invocation import find
 from ..joint import rounded
-from ._torch.kept import Kept
+from ._torch.kept import Kept, example_of
 from .footprint import forward_peak, growth_of
-from .spared import versions_of
+from .outputs import traced_bytes
 from .survey import Survey
 
 RUNGS = 8
@@ -24,6 +24,9 @@ class InferenceGraph:
     def __init__(self, kept: Kept, compiled: Callable[..., Any], is_fused: bool) -> None:
         """Inductor's allocations cannot be watched, so there the figure is that of running op by op."""
         self.kept, self.compiled, self._is_fused = kept, compiled, is_fused
+        values = (example_of(node) for node in kept.module.graph.nodes if node.op != "placeholder")
+        self.traced_bytes = sum(map(traced_bytes, find(Tensor, values)))
+        """Of all that it makes."""
         self._measured: dict[tuple[int, ...], tuple[list[int], int]] = {}
 
     def run(self, survey: Survey, args: Sequence[Any]) -> Any:
@@ -39,7 +42,7 @@ class InferenceGraph:
         return results
 
     def _measure(self, survey: Survey, args: Sequence[Any]) -> tuple[Any, int]:
-        states, versions = generators.states_for(args) if self._is_fused else [], versions_of(args)
+        states, versions = generators.states_for(args) if self._is_fused else [], _versions_of(args)
         results = survey.watcher.watching(
             self.kept.module.forward if self._is_fused else self.compiled, *args
         )
@@ -47,8 +50,12 @@ class InferenceGraph:
         # The generators' states, and those that they are compared with.
         peak += 2 * sum(survey.bytes_of(state) for _, state in states)
         # Inductor draws in its own way, so the compiled graph has the last word where it can run again.
-        if generators.have_moved(states) and versions_of(args) == versions:
+        if generators.have_moved(states) and _versions_of(args) == versions:
             del results
             generators.restore(states)
             results = self.compiled(*args)
         return results, peak
+
+
+def _versions_of(args: Sequence[Any]) -> list[int]:
+    return [tensors.version(arg) for arg in args if isinstance(arg, Tensor)]

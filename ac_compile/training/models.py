@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 
 from ..cost.devices import main_device
-from ..eager import tensors
 from ._torch import parallel
 
 T = TypeVar("T")
@@ -32,7 +31,6 @@ class Models:
         self._given: list[weakref.ref[nn.Module]] = []
         self._used: dict[int, weakref.ref[Tensor]] = {}
         self._input_device = torch.device("cpu")
-        self._first_versions: list[int] | None = None
         self.generation = 0
         """Goes up each time that they are looked for."""
 
@@ -83,13 +81,6 @@ class Models:
 
     def notice(self, used: list[Tensor]) -> None:
         self._used |= {id(parameter): weakref.ref(parameter) for parameter in used}
-
-    def have_stepped(self) -> bool:
-        """Whether the optimizer has run, and so has its state."""
-        versions = list(map(tensors.version, self.trained()))
-        if self._first_versions is None or len(versions) != len(self._first_versions):
-            self._first_versions = versions
-        return versions != self._first_versions
 
     def stashed(self) -> list[Any]:
         """What a forward may have left on a module."""

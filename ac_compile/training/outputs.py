@@ -14,6 +14,7 @@ from ..graph.describe import tensor_infos
 from ..graph.frontiers import Frontiers
 from ..joint import Tags, aot, ops, symbols
 from ..joint.kinds import Nature, is_random, nature_of
+from ..joint.passes import descendants
 from ..lift.facts import Facts
 from ..plan import format_bytes
 from ..planner import Kind
@@ -22,8 +23,6 @@ from ._torch.kept import Kept, example_of, parts_of
 _LOSS_WORDS = ("loss", "entropy", "kl_div")
 # A returned tensor is worth a note if it is this much of the peak.
 NOTABLE_SHARE = 0.2
-LARGEST_COPIED_PARAMETER = 2**16
-"""Bytes. A frozen bias or scale may be a running statistic. A table is taken to stand still."""
 
 
 def scalar_outputs(kept: Kept) -> list[int]:
@@ -64,16 +63,13 @@ def can_run_twice(joint: fx.Graph) -> bool:
     return harmless and not aot.inputs_written_after_forward(joint)
 
 
-def inputs_to_copy(kept: Kept, frontiers: Frontiers) -> list[int]:
-    """The places of the inputs that the caller may change before the backward, with no error in eager."""
-    facts = Facts(frontiers.joint.graph, frontiers.num_fwd_outputs, Tags.IGNORED, replays=True, is_exact=True)
-    places = {place for node in facts.may_change if (place := aot.input_position(node)) is not None}
-    return [
-        place
-        for place in sorted(places)
-        if not (value := kept.inputs[place]).requires_grad
-        and not (isinstance(value, torch.nn.Parameter) and traced_bytes(value) > LARGEST_COPIED_PARAMETER)
-    ]
+def remakes_choices(frontiers: Frontiers) -> bool:
+    """Whether a second run, rounded in another way, might send an output through other experts or indices."""
+    joint = frontiers.joint.graph
+    facts = Facts(joint, frontiers.num_fwd_outputs, Tags.IGNORED, replays=True, is_exact=False)
+    steered = descendants(facts.nodes, facts.choices) & facts.returned
+    values = (tensor for node in steered for tensor in ops.tensors_of(node))
+    return any(value.dim() and (value.is_floating_point() or value.is_complex()) for value in values)
 
 
 def traced_bytes(value: Tensor) -> int:

@@ -8,14 +8,21 @@ from typing import Any
 
 from torch import Tensor
 
-from ..eager import dispatch
+from ..eager import dispatch, snapshot
 
 
 class Pending:
     """True until a backward without `retain_graph` reaches these results, or they are all dropped."""
 
-    def __init__(self, results: Iterable[Any] = (), given: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        results: Iterable[Any] = (),
+        given: Sequence[Any] = (),
+        on_backward: Callable[[], None] = lambda: None,
+    ) -> None:
         def reached(_: object) -> None:
+            snapshot.unseal_for_backward()
+            on_backward()
             self._is_freed = not dispatch.backward_retains_graph()
 
         self._is_freed = False

@@ -12,7 +12,7 @@ import torch
 from torch import distributed as dist
 
 from ..errors import BudgetError
-from ._torch.parallel import between_hosts, data_parallel_group
+from ._torch.parallel import between_hosts, data_parallel_group, reduces_in_this_step
 from .models import Models
 
 
@@ -24,6 +24,11 @@ def groups_of(models: Models) -> list[Any]:
     groups = [group for mesh in meshes.values() for group in mesh.get_all_groups()]
     groups += map(data_parallel_group, models.roots)
     return [group for group in dict.fromkeys(groups) if group is not None]
+
+
+def are_in_step(models: Models) -> bool:
+    """False under `no_sync`, where ranks may run different numbers of micro-batches and so cannot meet."""
+    return all(map(reduces_in_this_step, models.roots))
 
 
 def shared_verdict(groups: list[Any], own: BudgetError | None) -> BudgetError | None:

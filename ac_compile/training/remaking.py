@@ -11,14 +11,15 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..eager import generators, tensors
+from ..eager import generators, saved, tensors
 from . import binomial
-from .spared import MODIFIED, versions_of
+from .spared import Arguments, arguments_for_replay
 
 Run = Callable[[Sequence[Any]], Tensor]
 STILL_HELD = (
@@ -34,10 +35,9 @@ class _Output:
     value: Tensor | None
     before: _Output | None
     run: Run
-    args: list[Any]
+    args: Arguments
     """With `before` itself in place of its value."""
     states: generators.States
-    versions: list[int]
 
     def restored(self, slots: int) -> Tensor:
         missing, earlier = [], self.lineage()
@@ -59,38 +59,26 @@ class _Output:
         return found[::-1]
 
     def made_from(self, value: Tensor | None) -> Tensor:
-        if versions_of(self.args) != self.versions:
-            raise RuntimeError(MODIFIED)
         with generators.rewound(self.states):
-            return self.run([value if isinstance(arg, _Output) else arg for arg in self.args])
+            return self.run([value if isinstance(arg, _Output) else arg for arg in self.args()])
 
 
 class _Box:
-    """Autograd does not check the versions of what hooks have packed."""
-
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor: Tensor | None = tensors.detached(tensor)
-        self.version = tensors.version(tensor)
+        self.opened = saved.as_autograd_would(tensor)
+        self._storage: Callable[[], object] = lambda: None
+        if tensor.layout is torch.strided:
+            self._storage, self._view = weakref.ref(tensor.untyped_storage()), tensors.View.of(tensor)
 
     def stand_for(self, output: _Output, slots: int) -> None:
         """If it holds that output, or a view of it."""
         assert output.value is not None
-        if self.tensor is None or self.tensor.layout is not torch.strided:
-            return
-        if self.tensor.untyped_storage() is output.value.untyped_storage():
-            self.output, self.view, self.slots, self.tensor = (
-                output,
-                tensors.View.of(self.tensor),
-                slots,
-                None,
-            )
+        if self._storage() is output.value.untyped_storage():
+            self.opened = partial(_view_of, output, self._view, slots)
 
-    def opened(self) -> Tensor:
-        if self.tensor is None:
-            return self.view.on(self.output.restored(self.slots).untyped_storage())
-        if tensors.version(self.tensor) != self.version:
-            raise RuntimeError(MODIFIED)
-        return self.tensor
+
+def _view_of(output: _Output, view: tensors.View, slots: int) -> Tensor:
+    return view.on(output.restored(slots).untyped_storage())
 
 
 class Row:
@@ -106,16 +94,14 @@ class Row:
         """The next section. `handed` is where the last one's output is among its arguments."""
         if self._dropped() is not None:
             warnings.warn(STILL_HELD, stacklevel=2)
-        given = [tensors.detached(arg) if isinstance(arg, Tensor) else arg for arg in args]
-        if handed is not None:
-            given[handed] = self._last
+        given = arguments_for_replay([self._last if at == handed else arg for at, arg in enumerate(args)])
         states, boxes = generators.states_for(args) if draws else [], []
 
         def pack(tensor: Tensor) -> _Box:
             boxes.append(_Box(tensor))
             return boxes[-1]
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, _Box.opened):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda box: box.opened()):
             result = run(args)
         if last := self._last:
             for box in (*self._boxes, *boxes):
@@ -125,7 +111,7 @@ class Row:
         self._place += 1
         # Autograd keeps the hook, and so its list, with each tensor that it has saved.
         self._boxes, boxes[:] = list(boxes), []
-        self._last = _Output(tensors.detached(result), last, run, given, states, versions_of(given))
+        self._last = _Output(tensors.detached(result), last, run, given, states)
         if self._place == self._length:
             self._last, self._boxes = None, []
         return result

@@ -7,7 +7,7 @@ all until their calls differ. A route is forgotten when no step has needed it fo
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from ..budget import Budget, fits
@@ -71,6 +71,9 @@ class Route:
         if at >= len(planned.calls) or not call.is_within(planned.calls[at]):
             return False
         return eager_bytes <= planned.around.during[at]
+
+    def starts_with(self, graphs: Collection[object]) -> bool:
+        return any(call.graph in graphs for call in self.recorded[:1])
 
     def repeats(self, stretch: int) -> bool:
         return not self.repeated <= stretch < len(self.footprint.stretches)
@@ -158,7 +161,7 @@ class Routes:
         self._steps = 0
         self.untraced: frozenset[int] | None = None
         """The blocks that a new route keeps from Dynamo, once the first choice has passed the budget."""
-        self.outcomes: dict[Hashable, tuple[Assignment, Route | None]] = {}
+        self.outcomes: dict[Hashable, tuple[Assignment, Route]] = {}
         """What steps have come to, by their survey's digest and their codes, and the route that served."""
 
     def note_step(self, sizes: tuple[int, ...]) -> None:

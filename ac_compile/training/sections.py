@@ -1,13 +1,12 @@
 """A deep model that is one graph, run as sections, of which the equal ones are planned and compiled once.
 
-That starts far sooner. But only the whole graph can loop over the batch. So it takes over once the sections'
-repeats have cost as much time as compiling it will, or if they would not fit and a loop should. Where no loop
-would help, the sections go on as a chain, which can drop their outputs too.
+That starts far sooner. But only the whole graph can loop over the batch, so it takes the steps that sections
+would not fit and a loop should. Where no loop would help, the sections go on as a chain, which can drop their
+outputs too. Sizes that one of these ways has served stay with it.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch import fx
 
 from ..budget import fits
 from ..graph import Limits, Setup
-from ._torch import cutting, parallel
+from ._torch import cutting
 from ._torch.cutting import Section
 from ._torch.kept import Kept
 from .assigning import GraphCall
@@ -31,8 +30,6 @@ LEAST_SPARED = 600
 """Of Dynamo's nodes, or about nine Llama layers. Sections have several plans each, so fewer gain nothing."""
 DEPTHS = (0, 1)
 """Blocks may stand in a list of their own, inside a stage that stands in another."""
-SECONDS_FOR_A_NODE = 0.05
-"""To plan and compile the whole graph, as measured on a Llama under Inductor."""
 
 
 class NeedsWholeGraph(Exception):
@@ -73,33 +70,38 @@ class Sections:
                     Kept(module, section.examples(given)), Role.OTHER if is_last else Role.SECTION
                 )
         self._cut = Cut(kept, sections, [forms[section.form] for section in sections])
-        self._chain, self._is_chained = ChainGraph(self._cut, setup), False
-        # Only sections let DDP reduce gradients while the backward runs, which is worth more than a loop.
-        nodes = math.inf if parallel.is_inside_ddp() else len(kept.module.graph.nodes)
-        self._patience = SECONDS_FOR_A_NODE * nodes
+        self._chain = ChainGraph(self._cut, setup)
+        self._too_large: list[dict[Any, int]] = []
+        """Sizes that needed the whole graph."""
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         step = current.get()
-        if step and step.limit_of and not step.calls and not self._will_do(step, args):
-            step.start_afresh()
-            if self._patience < 0 or self._is_chained or not self._suits_a_chain(step, args):
-                raise NeedsWholeGraph
-            self._is_chained = True
-        if step and self._is_chained:
+        if step and step.limit_of and not step.calls and self._needs_a_chain(step, args):
             return step.run(self._chain, args)
-        before = len(step.codes) if step else 0
-        results = self._cut.run(args, lambda place, inputs: self._cut.compiled[place].run(*inputs))
-        if step and step.is_foreseen:
-            self._patience -= sum(c.cost.seconds * (1 - 1 / c.plan.slowdown) for c in step.codes[before:])
-        return results
+        return self._cut.run(args, lambda place, inputs: self._cut.compiled[place].run(*inputs))
 
-    def _will_do(self, step: Step, args: Sequence[Any]) -> bool:
-        if self._patience < 0:
-            return False
-        if step.routes:
-            return all(route.has_room for route in step.routes)
-        if self._is_chained:
-            return self._chain_fits(step, args)
+    def _needs_a_chain(self, step: Step, args: Sequence[Any]) -> bool:
+        """Raises if neither that nor plain sections will do. The step keeps the routes that go its way."""
+        chained = [route for route in step.routes if route.starts_with([self._chain])]
+        plain = [route for route in step.routes if route.starts_with(self._cut.graphs)]
+        whole = [route for route in step.routes if route not in (*chained, *plain)]
+        for routes in (plain, chained):
+            if routes and all(route.has_room for route in routes):
+                step.follow_only(routes)
+                return routes is chained
+        sizes = self._cut.kept.values(args)
+        is_too_large = any(all(sizes[s] >= size for s, size in then.items()) for then in self._too_large)
+        if not is_too_large and not any(route.has_room for route in whole):
+            step.follow_only([])
+            if not plain and self._sections_fit(step, args):
+                return False
+            if not chained and self._suits_a_chain(step, args):
+                return True
+            self._too_large.append(sizes)
+        step.follow_only(whole)
+        raise NeedsWholeGraph
+
+    def _sections_fit(self, step: Step, args: Sequence[Any]) -> bool:
         assert step.limit_of is not None
         calls = self._calls(args)
         return fits(self._lowest(args), step.limit_of(calls, Surroundings.level(len(calls), 0)))

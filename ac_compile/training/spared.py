@@ -2,7 +2,7 @@
 
 A compiled backward is handed dense zeros for each unused output. An output left out of it costs
 nothing. If a gradient does arrive there, the graph runs again from its inputs, with the same draws.
-An input that eager would not have saved may have changed by then, so the forward copies it.
+The inputs may have changed by then, so it reads snapshots of them.
 """
 
 from __future__ import annotations
@@ -14,30 +14,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..eager import dispatch, generators, tensors
+from ..eager import dispatch, generators, snapshot, tensors
+from ..eager.foreign import is_foreign
 from ._torch import watching
 
 Rerun = Callable[[Sequence[Any], set[int]], Sequence[Any]]
 """Runs the graph on these arguments, with at least these outputs differentiable."""
-MODIFIED = (
-    "An input or parameter needed for gradient computation has been modified by an inplace operation since "
-    "the forward. Run the backward before changing it."
-)
+Arguments = Callable[[], list[Any]]
 
 
 def run_sparing(
-    run: Callable[..., Any],
-    rerun: Rerun,
-    args: Sequence[Any],
-    spared: frozenset[int],
-    draws: bool,
-    copied: Sequence[int],
+    run: Callable[..., Any], rerun: Rerun, args: Sequence[Any], spared: frozenset[int], draws: bool
 ) -> list[Any]:
-    settled = list(args)
-    for place in copied:
-        settled[place] = tensors.clone_with_strides(args[place])
-    call = _SecondRun(rerun, settled, sorted(spared), draws)
-    outputs = list(run(*args))
+    with snapshot.watched:
+        call = _SecondRun(rerun, args, sorted(spared), draws)
+        outputs = list(run(*args))
     nodes = [out.grad_fn for out in outputs if isinstance(out, Tensor) and not _is_among(out, args)]
     attached = _Attach.apply(call, [outputs[index] for index in call.spared], *filter(_needs_grad, args))
     for index, output in zip(call.spared, attached, strict=True):
@@ -54,16 +45,36 @@ def run_sparing(
     return outputs
 
 
+def arguments_for_replay(args: Sequence[Any]) -> Arguments:
+    """Call it inside `snapshot.watched`."""
+    held = [snapshot.value_for_replay(arg) if isinstance(arg, Tensor) else arg for arg in args]
+    is_tensor = [isinstance(arg, Tensor) for arg in args]
+    return lambda: [each() if is_held else each for each, is_held in zip(held, is_tensor, strict=True)]
+
+
+def is_copied(arg: Any) -> bool:
+    """NumPy may refill it for the next batch, which a snapshot could notice but not undo."""
+    return isinstance(arg, Tensor) and tensors.is_plain(arg) and is_foreign(arg)
+
+
 class _SecondRun:
     def __init__(self, rerun: Rerun, args: Sequence[Any], spared: list[int], draws: bool) -> None:
         self.rerun, self.spared = rerun, spared
-        self.args: Sequence[Any] | None = args
-        self.versions = versions_of(args)
+        settled = [tensors.clone_with_strides(arg) if is_copied(arg) else arg for arg in args]
+        self.args: tuple[Sequence[Any], Arguments] | None = args, arguments_for_replay(settled)
         self.states = generators.states_for(args) if draws else []
 
     def gradients(self, incoming: dict[int, Tensor]) -> Sequence[Tensor | None]:
-        given = self._unchanged_args()
-        args = [arg.detach().requires_grad_() if _needs_grad(arg) else arg for arg in given]
+        if self.args is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved tensors were freed. "
+                "Pass retain_graph=True to the first backward."
+            )
+        given, as_they_were = self.args
+        args = [
+            old.detach().requires_grad_() if _needs_grad(arg) else old
+            for arg, old in zip(given, as_they_were(), strict=True)
+        ]
         with generators.rewound(self.states), torch.enable_grad():
             outputs = self.rerun(args, set(incoming))
         self.release()
@@ -74,16 +85,6 @@ class _SecondRun:
     def release(self) -> None:
         if not dispatch.backward_retains_graph():
             self.args = None
-
-    def _unchanged_args(self) -> Sequence[Any]:
-        if self.args is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, after its saved tensors were freed. "
-                "Pass retain_graph=True to the first backward."
-            )
-        if versions_of(self.args) != self.versions:
-            raise RuntimeError(MODIFIED)
-        return self.args
 
 
 class _Attach(torch.autograd.Function):
@@ -125,7 +126,3 @@ def _needs_grad(value: Any) -> bool:
 
 def _is_among(tensor: Tensor, args: Sequence[Any]) -> bool:
     return any(tensor is arg for arg in args)
-
-
-def versions_of(args: Sequence[Any]) -> list[int]:
-    return [tensors.version(arg) for arg in args if isinstance(arg, Tensor)]

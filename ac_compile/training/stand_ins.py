@@ -41,6 +41,10 @@ class Scope:
     """Is called before a model runs that is not one graph."""
     equal_blocks: int = 0
     """Each of the user's blocks is one of at least this many with its class and its parameters' shapes."""
+    on_counter: Callable[[], None] = lambda: None
+    """Is called when a frame is compiled in two calls in a row, for the same sizes."""
+    on_switch: Callable[[], object] = lambda: None
+    """Is called when Transformers' checkpointing has been turned on or off."""
 
 
 scope: ContextVar[Scope | None] = ContextVar("ac_compile_scope", default=None)

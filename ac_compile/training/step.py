@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+
+from torch import Tensor
 
 from ..budget import fits
+from ..eager import tape_region
+from ..eager.policy import Policy
+from ..eager.saved import Saved
 from ..graph import LEAN, Code
+from ._torch import watching
 from .assigning import Assignment, GraphCall, admitted
 from .breaks import Breaks
 from .footprint import Footprint
 from .graphs import StepGraph
 from .pending import Pending
+from .reprieve import Reprieve, bytes_to_be_made
 from .routes import Route, tightest
 from .sharing import Surroundings
 from .stand_ins import scope
@@ -23,15 +32,8 @@ from .stretches import Stretch, Trail
 from .survey import Survey
 
 AMPLE = 8
-"""Times a block's peak. With such a budget, tiling the block would hardly decide whether a step fits."""
+"""With a budget of this many times a part's peak, that part hardly decides whether a step fits."""
 current: ContextVar[Step | None] = ContextVar("ac_compile_step", default=None)
-
-
-class Shares(NamedTuple):
-    """A `Stretch`'s bytes, over all that it holds. Only a call that is repeated shows them."""
-
-    saved: float
-    copied: float
 
 
 class Step:
@@ -45,6 +47,7 @@ class Step:
         self.stretches: list[Stretch] = []
         self.repeated: list[int] = []
         """The numbers of the stretches that were repeated."""
+        self.reprieve = Reprieve(0)
         self._given_up = 0
         self.is_in_stretch = False
         self.forwards: list[Pending] = []
@@ -58,7 +61,6 @@ class Step:
         self.foretell: Callable[[GraphCall, Footprint], Route | None] | None = None
         """Plans for a graph that is the whole step, with no need to run it first."""
         self.limit_of: Callable[[Sequence[GraphCall], Surroundings], int] | None = None
-        self.forget_routes: Callable[[], None] = lambda: None
         self.on_rerun: Callable[[int, Code], None] = lambda *_: None
         self.breaks: Breaks | None = None
         self.outcome: Assignment | None = None
@@ -68,42 +70,76 @@ class Step:
         """What eager code holds now."""
         return self.survey.live - self._given_up if self.survey else 0
 
-    def start_afresh(self) -> None:
-        """Before its first call. The graphs that earlier steps ran will not run again."""
-        self.routes, self.is_foreseen = [], False
-        self.forget_routes()
+    def follow_only(self, routes: list[Route]) -> None:
+        """Before its first call."""
+        self.routes, self.is_foreseen = routes, bool(routes)
 
     def run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
         return self.survey.watcher.ignoring(self._run, graph, args) if self.survey else self._run(graph, args)
 
-    def run_stretch(
-        self,
-        plainly: Callable[[], Any],
-        repeating: Callable[[Callable[..., None]], Any],
-        shares: Shares | None,
-    ) -> tuple[Any, Shares]:
-        """Untraced code is repeated unless every route has room for what it saves."""
-        survey, number = self.survey, len(self.stretches)
+    @contextmanager
+    def stretch(self, policy: Policy | None) -> Iterator[None]:
+        """For untraced code. It goes on the tape, unless every route has room for what it saves."""
+        number = len(self.stretches)
+        is_plain = self.routes and not any(route.repeats(number) for route in self.routes)
+        self.is_in_stretch = True
+        try:
+            with self._plainly(number) if is_plain else self._on_tape(number, policy):
+                yield
+        finally:
+            self.is_in_stretch = False
+
+    def make_room(self, nbytes: int) -> None:
+        """For something that is about to run."""
+        if self.reprieve.holds_any:
+            held = self.eager_bytes + sum(code.cost.held for code in self.codes)
+            if not fits(held + nbytes, self.reprieve.room):
+                self.end_reprieve()
+
+    def end_reprieve(self) -> None:
+        assert self.survey is not None
+        self.reprieve.end()
+        self.survey.before_operator = None
+        self.repeated = list(range(len(self.stretches)))
+        self._given_up = sum(stretch.saved for stretch in self.stretches)
+
+    @contextmanager
+    def _plainly(self, number: int) -> Iterator[None]:
+        survey, shares = self.survey, self.routes[0].footprint.stretches[number].shares
         assert survey is not None
         start, before = len(survey.events), survey.live
-        if shares is not None and self.routes and not any(route.repeats(number) for route in self.routes):
-            result = plainly()
-            saved, copied = (round(share * max(survey.live - before, 1)) for share in shares)
-            if len(survey.events) > start:
-                self.stretches.append(Stretch.at_once(start, len(survey.events), saved, copied))
-            return result, shares
+        yield
+        if len(survey.events) > start:
+            grown = max(survey.live - before, 1)
+            self.stretches.append(Stretch.at_once(start, len(survey.events), shares, grown))
+
+    @contextmanager
+    def _on_tape(self, number: int, policy: Policy | None) -> Iterator[None]:
+        survey, reprieve = self.survey, self.reprieve
+        assert survey is not None
+        start, before = len(survey.events), survey.live
+
+        def on_save(tensor: Tensor, repeat: Saved) -> Saved:
+            survey.note_saved(tensor)
+            return reprieve.hold(tensor, repeat)
+
+        if reprieve.room:
+            survey.before_operator = partial(_make_room_for_operator, weakref.ref(self))
         survey.trail = trail = Trail(start)
         try:
-            result = repeating(survey.note_saved)
+            with watching.allowing_transforms, tape_region(policy, on_save):
+                yield
         finally:
             survey.trail = None
         if len(survey.events) == start:
-            return result, Shares(0, 0)
-        self.stretches.append(stretch := trail.stretch(len(survey.events)))
-        self.repeated.append(number)
-        self._given_up += stretch.saved
-        grown = max(survey.live - before, 1)
-        return result, Shares(stretch.saved / grown, trail.copied / grown)
+            return
+        for storage in reprieve.held_by_nothing_else():
+            if block := survey.blocks.get(id(storage)):
+                trail.freed[block] = len(survey.events)
+        self.stretches.append(stretch := trail.stretch(len(survey.events), max(survey.live - before, 1)))
+        if not reprieve.room:
+            self.repeated.append(number)
+            self._given_up += stretch.saved
 
     def _run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
         call, survey = GraphCall(graph, graph.caps_of(args)), self.survey
@@ -116,6 +152,7 @@ class Step:
         if self.has_garbage:
             self.has_garbage = False
             gc.collect()
+        self.make_room(code.cost.peak + state)
         results = graph.run(code, args, partial(self.on_rerun, len(self.calls)))
         self.calls.append(call)
         self.codes.append(code)
@@ -165,3 +202,8 @@ class Step:
         codes = (route.codes[len(self.calls)] for route in self.routes)
         found = min(codes, key=lambda code: (code.cost.held, code.cost.peak), default=None)
         return found or self.quick_start(call) or call.graph.lowest(call.caps, holds_least=self.may_overlap)
+
+
+def _make_room_for_operator(reference: Callable[[], Step | None], *call: Any) -> None:
+    if (step := reference()) and step.reprieve.holds_any:
+        step.make_room(bytes_to_be_made(*call))

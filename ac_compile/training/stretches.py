@@ -7,11 +7,13 @@ of it, its trigger. So a layer's experts are there one at a time, where a checkp
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+
+from ..eager import tensors
 
 NEVER = -1
 
@@ -19,6 +21,13 @@ NEVER = -1
 class Storage(Protocol):
     born: int
     nbytes: int
+
+
+class Shares(NamedTuple):
+    """A `Stretch`'s bytes, over all that it holds. Only a call that is on the tape shows them."""
+
+    saved: float
+    copied: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +38,7 @@ class Stretch:
     stop: int
     saved: int
     """What it holds for the backward, unless it is repeated."""
+    shares: Shares
     triggers: np.ndarray
     first: np.ndarray
     """Held as the event first runs, less what a plain forward holds there."""
@@ -38,10 +48,11 @@ class Stretch:
     """Held in its backward, less what a plain one holds."""
 
     @classmethod
-    def at_once(cls, start: int, stop: int, saved: int, copied: int) -> Stretch:
+    def at_once(cls, start: int, stop: int, shares: Shares, grown: int) -> Stretch:
         """With no trail, its backward is taken to begin by running all of it again."""
-        copies = np.full(stop - start, copied)
-        return cls(start, stop, saved, np.full_like(copies, stop - 1), np.zeros_like(copies), copies, copies)
+        copies = np.full(stop - start, round(shares.copied * grown))
+        triggers, saved = np.full_like(copies, stop - 1), round(shares.saved * grown)
+        return cls(start, stop, saved, shares, triggers, np.zeros_like(copies), copies, copies)
 
     def repeat(self, forward: np.ndarray, backward: np.ndarray, flowing: np.ndarray) -> None:
         """Changes a step's bytes at each event to what they are when this is repeated."""
@@ -63,14 +74,36 @@ class Trail:
     """The last event whose backward may ask for it."""
     freed: dict[Storage, int] = field(default_factory=dict)
     """The first event after it was let go of."""
+    views: dict[Storage, list[tensors.View]] = field(default_factory=dict)
+    """The parts of each that are saved."""
     states: list[Storage] = field(default_factory=list)
     """The generator's."""
     copied: int = 0
     """Bytes that were overwritten after they were saved, which the repeat must copy."""
-    is_tape: bool = True
-    """Otherwise it is torch's checkpoint, which runs the Python again, and all at once."""
+    _largest_written: int = 0
+    _clones: dict[Storage, Sequence[Storage]] = field(default_factory=dict)
 
-    def stretch(self, stop: int) -> Stretch:
+    def note_operator(
+        self, event: int, read: Sequence[Storage], filled: Sequence[Storage], is_clone: bool
+    ) -> None:
+        """The tape repeats a clone together with the write that follows it."""
+        if is_clone and read:
+            self._clones[read[0]] = filled
+        clones = [clone for storage in filled for clone in self._clones.pop(storage, ())]
+        self.operators.append((event, [*read, *clones], filled))
+
+    def note_write(self, storage: Storage, view: tensors.View) -> None:
+        """A write beside what is saved needs a copy only while it runs."""
+        if not (saved := self.views.get(storage)):
+            return
+        if all(each.is_beside(view) for each in saved):
+            self.copied += max(storage.nbytes - self._largest_written, 0)
+            self._largest_written = max(self._largest_written, storage.nbytes)
+        else:
+            self.copied += storage.nbytes
+
+    def stretch(self, stop: int, grown: int) -> Stretch:
+        """`grown` is all that it holds, unless it is repeated."""
         triggers, made_at, read_until = self._triggers(stop)
         freed = {storage: event for storage, event in self.freed.items() if storage.born >= self.start}
         dropped = {storage for storage in freed if storage in self.saves}
@@ -89,10 +122,10 @@ class Trail:
             for each, last in read_until.items()
             if each in freed and each not in dropped and last < made_at.get(each, NEVER)
         )
-        backward = waiting - absent + self.copied
+        backward = waiting - absent + self.copied + over(self._overwritten_early(triggers))
         # A Python variable may hold a tensor for longer than the tape does.
         last_use = {each: event for event, read, filled in self.operators for each in (*read, *filled)}
-        unsaved = [each for each in freed if each not in dropped and each in last_use and self.is_tape]
+        unsaved = [each for each in freed if each not in dropped and each in last_use]
         idle = over((each, last_use[each] + 1, freed[each]) for each in unsaved)
         so_far = over((each, each.born, stop) for each in (*dropped, *kept, *self.states))
         at = np.maximum(triggers - self.start, 0)
@@ -101,16 +134,14 @@ class Trail:
             (each, each.born, each.born + 1) for each in self.states
         )  # The present one is put aside.
         first = -over((each, freed[each], stop) for each in dropped)
-        return Stretch(
-            self.start, stop, sum(each.nbytes for each in dropped), triggers, first, again, backward
-        )
+        saved = sum(each.nbytes for each in dropped)
+        shares = Shares(saved / grown, self.copied / grown)
+        return Stretch(self.start, stop, saved, shares, triggers, first, again, backward)
 
     def _triggers(self, stop: int) -> tuple[np.ndarray, dict[Storage, int], dict[Storage, int]]:
         """Each event's. For each storage, the highest that fills it, and the lowest that reads it."""
         triggers = np.full(stop - self.start, NEVER)
-        needed = {
-            each: min(event, stop - 1) if self.is_tape else stop - 1 for each, event in self.saves.items()
-        }
+        needed = {each: min(event, stop - 1) for each, event in self.saves.items()}
         made_at: dict[Storage, int] = {}
         read_until: dict[Storage, int] = {}
         for event, read, filled in reversed(self.operators):
@@ -124,6 +155,18 @@ class Trail:
                 needed[storage] = max(needed.get(storage, NEVER), trigger)
                 read_until[storage] = min(read_until.get(storage, trigger), trigger)
         return triggers, made_at, read_until
+
+    def _overwritten_early(self, triggers: np.ndarray) -> Iterator[tuple[Storage, int, int]]:
+        """Old values that wait for a reader's repeat, though the write after it has been repeated."""
+        last_read: dict[Storage, int] = {}
+        for event, read, filled in self.operators:
+            if (trigger := int(triggers[event - self.start])) == NEVER:
+                continue
+            for storage in filled:
+                if (until := last_read.pop(storage, trigger)) < trigger:
+                    yield storage, until, trigger + 1
+            for storage in {*read} - {*filled}:
+                last_read[storage] = min(last_read.get(storage, trigger), trigger)
 
     def _to_come(
         self, triggers: np.ndarray, dropped: Collection[Storage], made_at: dict[Storage, int]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -20,8 +21,9 @@ from torch.autograd.function import BackwardCFunction
 
 from ..cost.calls import Call
 from ..cost.devices import profile_of
-from ..eager import dispatch, tensors
-from ..eager.invocation import find
+from ..eager import dispatch, snapshot, tensors
+from ..eager.invocation import Invocation, find, traits_of
+from ..joint import ops
 from ._torch import parallel, watching
 from .stretches import Trail
 
@@ -29,6 +31,8 @@ MOST_OBJECTS = 10_000
 """That are searched for tensors. An argument may lead to a whole data set."""
 WORTH_PROBING = 2**15
 """Bytes. A smaller operator's temporaries are guessed, as learning them would take longer than it runs."""
+RESHAPING = frozenset({"view", "t", "transpose", "permute", "squeeze", "unsqueeze", "alias"})
+"""Views whose backward is a view too. That of a slice allocates, even if it takes everything."""
 SCALING, WRAPPED_NUMBER = (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor), 8
 """Autograd saves a Python factor as a tensor of this many bytes, which no operator has made."""
 
@@ -42,6 +46,9 @@ class Block:
     is_eager: bool
     """Otherwise it is a graph's output, which that graph's plan counts."""
     reference: Any
+    maker: object = "state"
+    """An operator, or what else it is."""
+    form: tuple[Sequence[int], torch.dtype] | None = None
     pinned_at: int | None = None
     """From this event on it counts as held for the backward, as another plan might save it."""
     is_kept: bool = False
@@ -57,12 +64,13 @@ class Flow:
     nbytes: int = 0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Event:
     kind: str
     """One of "graph", "operator" or "function"."""
     before: int
     """The eager bytes alive as it starts."""
+    name: object = "eager code"
     flows: list[Flow] = field(default_factory=list)
     parameters: list[tuple[int, int]] = field(default_factory=list)
     """The id and the bytes of each trained one that it reads."""
@@ -74,7 +82,7 @@ class Event:
     """What an eager checkpoint around it holds by then, when it runs again."""
     node: Callable[[], Any] = lambda: None
     """A custom Function's."""
-    is_view: bool = False
+    hands_gradient_on: bool = False
     is_watched: bool = False
     backward: int | None = None
     """What that Function's backward allocates, once it has been seen."""
@@ -84,7 +92,8 @@ class Survey:
     def __init__(self, device: torch.device, notice: Callable[[list[Tensor]], None] = lambda _: None) -> None:
         """`notice` is shown the trained parameters as they are used."""
         self.device, self.notice, self._allocated = device, notice, profile_of(device).allocated
-        self.watcher = watching.Watcher(self._operator)
+        self.watcher = watching.Watcher(self._prepare, self._operator)
+        self.before_operator: Callable[..., None] | None = None
         # The first event is the start of the step, and so the end of its backward.
         self.events = [Event("operator", 0)]
         self.blocks: dict[int, Block] = {}
@@ -126,9 +135,25 @@ class Survey:
         """By autograd, inside a stretch. It counts as held, whatever has been saved in its place."""
         assert self.trail is not None
         # An operator's inputs are saved before it runs, and an in-place one may clone first.
-        asked_at, self.trail.is_tape = len(self.events) + 1, watching.saves_to_tape()
-        for block in self._blocks_of([tensor]):
+        asked_at = len(self.events) + 1
+        for block, view in self._views_of(tensor):
             block.pinned_at, self.trail.saves[block] = block.pinned_at or block.born, asked_at
+            self.trail.views.setdefault(block, []).append(view)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """For a checkpoint region that is no part of the running stretch, nor of the region before it."""
+        self.opaque([], [], 0)
+        trail, self.trail = self.trail, None
+        try:
+            yield
+        finally:
+            self.trail = trail
+
+    def note_copy(self, storage: torch.UntypedStorage) -> None:
+        """Of what a repeat reads, as that is overwritten."""
+        if storage.device == self.device:
+            self._hold(self._allocated(storage.nbytes()), "a copy for a repeat", is_kept=True)
 
     def leave(self, returned: Any, kept: Any) -> None:
         """Ends a forward. `kept` is whatever outlives it besides its result."""
@@ -140,22 +165,33 @@ class Survey:
             flow = self._flow(tensor)
             if not has_loss:
                 self.returned.append(flow)
+
+    def settle(self) -> None:
+        """Takes what is held now to be held for the backward."""
         self.settled = [(block, block.born) for block in list(self.blocks.values())]
         self.settled += [(block, block.pinned_at or block.born) for block in self.held]
         self.live_at_end = self.live
 
     def bytes_of(self, tensor: Tensor) -> int:
-        parts = (part for part in tensors.plain_parts(tensor) if part.device == self.device)
-        return sum(self._allocated(part.numel() * part.element_size()) for part in parts)
+        return sum(self._allocated(part.numel() * part.element_size()) for part in self._parts([tensor]))
+
+    def has_made(self, tensor: Tensor) -> bool:
+        return bool(self._blocks_of([tensor]))
 
     def made_since(self, event: int, value: Any) -> int:
         """The bytes that `value` leads to, of those that this event or a later one made."""
         return sum(block.nbytes for block in set(self._blocks_of(reachable(value))) if block.born >= event)
 
-    def _hold(self, nbytes: int) -> None:
+    def _hold(self, nbytes: int, what: str = "state", is_kept: bool = False) -> None:
         if nbytes:
             self.live += nbytes
-            self.held.append(Block(len(self.events) - 1, nbytes, True, None))
+            self.held.append(Block(len(self.events) - 1, nbytes, True, None, what, is_kept=is_kept))
+
+    def _prepare(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.before_operator:
+            self.before_operator(op, args, kwargs)
+        if (traits := traits_of(op)).written:
+            snapshot.preserve_written(Invocation(op, traits, args, kwargs), for_autograd=False)
 
     def _operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         results = find(Tensor, [result])
@@ -165,18 +201,18 @@ class Survey:
         inputs, last = find(Tensor, [*args, *kwargs.values()]), self.events[-1]
         kind = "function" if dispatch.inside_custom_function() else "operator"
         if (event := last).kind != "function" or kind != "function":
-            self.events.append(event := Event(kind, self.live))
+            self.events.append(event := Event(kind, self.live, op))
         is_recorded = kind == "function" or torch.is_grad_enabled()
         sources = [tensor for tensor in inputs if tensor.requires_grad] if is_recorded else []
         if sources and op in SCALING and not isinstance(args[1], Tensor) and self.device.type == "cpu":
             self._hold(WRAPPED_NUMBER)
-        made = self._note(event, sources, results, given=inputs)
-        event.is_view = getattr(op, "is_view", False)
+        made = self._note(event, sources, results, given=inputs, maker=op)
+        event.hands_gradient_on = getattr(op, "is_view", False) and ops.name_of(op) in RESHAPING
         event.results = sum(map(self.bytes_of, results)) if sources else 0
         # An eager checkpoint runs its region again in the backward, and then keeps all of it.
         if kind == "function" and watching.inside_reentrant_checkpoint():
             event.repeated += made
-        elif watching.has_saved_tensor_hooks() and not (self.trail and watching.saves_for_a_stretch()):
+        elif watching.has_saved_tensor_hooks() and not (self.trail and watching.saves_to_tape()):
             event.repeated = last.repeated + made
         if self.trail:
             self._extend(self.trail, op, inputs, results)
@@ -191,9 +227,10 @@ class Survey:
             trail.states += self.held[-1:] if nbytes else []
         if not getattr(op, "is_view", False):
             read, filled = self._blocks_of(inputs), self._blocks_of(results)
-            trail.operators.append((len(self.events) - 1, read, filled))
+            trail.note_operator(len(self.events) - 1, read, filled, op is torch.ops.aten.clone.default)
         if inputs and results[0] is inputs[0] and watching.saves_to_tape():
-            trail.copied += sum(block.nbytes for block in self._blocks_of(results) if block.pinned_at)
+            for block, view in self._views_of(results[0]):
+                trail.note_write(block, view)
 
     def _note(
         self,
@@ -202,6 +239,7 @@ class Survey:
         results: list[Tensor],
         given: list[Tensor] | None = None,
         is_eager: bool = True,
+        maker: object = "a graph's output",
     ) -> int:
         """Links the gradients of an event, and returns the bytes of the storages that it made."""
         made, now = 0, len(self.events) - 1
@@ -214,11 +252,13 @@ class Survey:
             else:
                 event.flows.append(self._flow(tensor))
         old = self._storages(sources if given is None else given)
-        for storage in self._storages(results):
+        for part in self._parts(results):
+            storage = part.untyped_storage()
             if (key := id(storage)) not in self.blocks and all(storage is not each for each in old):
                 reference = weakref.ref(storage, partial(_release, weakref.ref(self), key))
-                self.blocks[key] = Block(now, self._allocated(storage.nbytes()), is_eager, reference)
-                made += self.blocks[key].nbytes
+                nbytes = self._allocated(storage.nbytes())
+                self.blocks[key] = Block(now, nbytes, is_eager, reference, maker, (part.shape, part.dtype))
+                made += nbytes
         for tensor in results:
             if not (tensor.is_leaf and tensor.requires_grad):
                 self._flows[id(tensor)] = Flow(now, weakref.ref(tensor))
@@ -234,14 +274,26 @@ class Survey:
             flow.nbytes, maker = self.bytes_of(tensor), self.events[max(flow.born, 0)]
             if maker.kind == "function" and isinstance(tensor.grad_fn, BackwardCFunction):
                 maker.node = weakref.ref(tensor.grad_fn)
+                maker.name = type(tensor.grad_fn).__name__.removesuffix("Backward")
         return flow
 
     def _blocks_of(self, values: Iterable[Tensor]) -> list[Block]:
         return [block for storage in self._storages(values) if (block := self.blocks.get(id(storage)))]
 
+    def _views_of(self, tensor: Tensor) -> list[tuple[Block, tensors.View]]:
+        return [
+            (block, tensors.View.of(part))
+            for part in self._parts([tensor])
+            for block in self._blocks_of([part])
+        ]
+
     def _storages(self, values: Iterable[Tensor]) -> list[torch.UntypedStorage]:
-        parts = (part for tensor in values for part in tensors.plain_parts(tensor))
-        return [part.untyped_storage() for part in parts if part.device == self.device]
+        return [part.untyped_storage() for part in self._parts(values)]
+
+    def _parts(self, values: Iterable[Tensor]) -> list[Tensor]:
+        return [
+            part for tensor in values for part in tensors.plain_parts(tensor) if part.device == self.device
+        ]
 
 
 @dispatch.runs_uncompiled

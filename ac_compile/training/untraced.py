@@ -1,47 +1,92 @@
-"""Repeating code that Dynamo cannot trace: recurrent layers, disabled methods, and blocks with breaks.
+"""Repeating what Dynamo cannot trace: recurrent layers, disabled methods, blocks and regions with breaks.
 
 Each call of it is a stretch of the step, which either keeps what it saves or makes it again in the backward.
+The tape repeats its operators, so its Python runs once.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 
-from ..eager import dispatch, generators, tape_region
+from ..cost.calls import Call
+from ..eager import dispatch, tape_region
+from ..eager.policy import Policy
+from ..eager.recorder import keep_what_may_have_state
+from ..graph import selective_policy
 from ._torch import dynamo, watching
 from .breaks import TracedBlock
 from .huggingface import is_checkpointed
+from .reprieve import run_on_meta
 from .stand_ins import ORIGINAL, StandIn, block_frame
-from .step import Shares, current
+from .step import current
 
 _block_numbers = itertools.count()
 
 
+@contextmanager
+def checkpoint_region(context_fn: Callable[[], Any]) -> Iterator[None]:
+    """In place of torch's eager checkpointing, which would run the region's Python twice."""
+    forward_context, _ = context_fn()
+    policy = None
+    if selective := selective_policy(forward_context):
+        policy, forward_context = partial(_ask, selective), nullcontext()
+    step = current.get()
+    with (
+        step.stretch(policy) if step and _can_start_a_stretch() else _always_repeated(policy),
+        forward_context,
+    ):
+        yield
+
+
+@contextmanager
+def _always_repeated(policy: Policy | None) -> Iterator[None]:
+    step = current.get()
+    apart: AbstractContextManager[None] = step.survey.apart() if step and step.survey else nullcontext()
+    with apart, watching.allowing_transforms, tape_region(policy):
+        yield
+
+
+def _ask(selective: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return selective(_PolicyContext(Call.made(op, args, kwargs, [], False)), op, *args, **kwargs)
+
+
+class _PolicyContext:
+    """Like `SelectiveCheckpointContext`. The tape asks before the operator runs."""
+
+    is_recompute = False
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    @cached_property
+    def op_output(self) -> Any:
+        return run_on_meta(self._call)
+
+
+@dispatch.runs_uncompiled
+def _can_start_a_stretch() -> bool:
+    step = current.get()
+    if step is None or step.survey is None or step.is_in_stretch:
+        return False
+    return dispatch.can_hook_saved_tensors() and not watching.has_saved_tensor_hooks()
+
+
 class _Untraced(StandIn):
     block: nn.Module | None = None
-    shares: Shares | None = None
-    can_repeat = True
 
     @dynamo.never_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and self._is_a_stretch():
+        if not torch.compiler.is_dynamo_compiling() and _can_start_a_stretch():
             return self._run(args, kwargs)
         return self.original(*args, **kwargs)
-
-    @dispatch.runs_uncompiled
-    def _is_a_stretch(self) -> bool:
-        step = current.get()
-        if step is None or step.survey is None or step.is_in_stretch:
-            return False
-        return self.can_repeat and torch.is_grad_enabled() and not watching.has_saved_tensor_hooks()
 
     @dispatch.runs_uncompiled
     def _is_checkpointed(self) -> bool:
@@ -49,43 +94,10 @@ class _Untraced(StandIn):
 
     @dispatch.runs_uncompiled
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        step, plainly = current.get(), partial(self.original, *args, **kwargs)
+        step = current.get()
         assert step is not None
-        drawn = generators.states_for([*args, *kwargs.values()]) if self.shares is None else []
-        step.is_in_stretch = True
-        try:
-            result, shares = step.run_stretch(plainly, partial(self._repeating, args, kwargs), self.shares)
-        except RuntimeError as error:
-            if "support saved tensor hooks" not in str(error):  # As torch.func's transforms say.
-                raise
-            vars(self)["can_repeat"] = False
-            generators.restore(drawn)
-            return plainly()
-        finally:
-            step.is_in_stretch = False
-        vars(self)["shares"] = shares
-        return result
-
-    def _repeating(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], on_save: Callable[[Tensor], None]
-    ) -> Any:
-        with tape_region(on_save, is_asked_for=self._is_checkpointed()):
+        with step.stretch(None if self._is_checkpointed() else keep_what_may_have_state):
             return self.original(*args, **kwargs)
-
-
-class _Recurrent(_Untraced):
-    """The tape cannot repeat cuDNN's kernel, nor a GRU's writes. torch's own Python is safe to run twice."""
-
-    def _repeating(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], on_save: Callable[[Tensor], None]
-    ) -> Any:
-        listeners = [on_save]
-
-        def run(*given: Any) -> Any:
-            with watching.also_on_save(listeners.pop() if listeners else lambda _: None):
-                return self.original(*given, **kwargs)
-
-        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=self.draws)
 
 
 class _Block(_Untraced):
@@ -97,7 +109,7 @@ class _Block(_Untraced):
 
     @dynamo.never_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not self._is_a_stretch():
+        if torch.compiler.is_dynamo_compiling() or not _can_start_a_stretch():
             return self.original(*args, **kwargs)
         step = current.get()
         assert step and step.survey and step.breaks
@@ -140,11 +152,8 @@ def mark_untraced(roots: list[nn.Module]) -> None:
     """If an untraced method may call blocks, those are the stretches, and one at a time is made again."""
     rows = [row for root in roots for row in _rows_in(root)]
     for module in dict.fromkeys(module for root in roots for module in root.modules()):
-        # cuDNN keeps a dropout state of its own, which cannot be rewound.
-        if type(module) in (nn.RNN, nn.LSTM, nn.GRU) and (
-            not module.dropout or next(module.parameters()).is_cpu
-        ):
-            _Recurrent.install(module, "forward", draws=bool(module.dropout))
+        if type(module) in (nn.RNN, nn.LSTM, nn.GRU):
+            _Untraced.install(module, "forward")
         names = list(_disabled_methods(module))
         rows += (inner := _rows_in(module) if names else [])
         for name in () if inner else names:

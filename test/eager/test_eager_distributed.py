@@ -2,6 +2,7 @@
 
 import datetime
 import socket
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from ac_compile import allow_mutation_on_saved_tensors, checkpoint_module, recompute
+from ac_compile.eager import snapshot
 
 
 def network():
@@ -68,6 +70,17 @@ def check_collective_runs_once():
     torch.testing.assert_close(x.grad, 5 * 3 * torch.full((3,), 3.0).cos())
 
 
+def check_gathered_weights_are_freed(mesh):
+    """A seal on them would hold their memory, though FSDP has resized their storage to nothing."""
+    layers = [nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(8)]
+    model, outputs = shard(each_block(nn.Sequential(*layers), checkpoint_module), mesh), []
+    model(torch.randn(2, 256)).sum().backward()
+    with mock.patch.object(snapshot, "Seal", wraps=snapshot.Seal) as seal:
+        outputs.append(model(torch.randn(2, 256)))
+    assert seal.call_count and all(call.args[0].nbytes() for call in seal.call_args_list)
+    outputs[0].sum().backward()
+
+
 def check_on_rank(rank, store):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=60)
@@ -89,6 +102,7 @@ def check_on_rank(rank, store):
     with allow_mutation_on_saved_tensors():
         assert torch.equal(train(shard(network(), mesh))[0], expected)
     check_collective_runs_once()
+    check_gathered_weights_are_freed(mesh)
     dist.destroy_process_group()
 
 

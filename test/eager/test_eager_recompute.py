@@ -179,30 +179,56 @@ def mutate_then_again_in_a_region(tensor):
         tensor.add_(1)
 
 
+def mutate_through_data(tensor):
+    tensor.data.add_(1)
+
+
+def free_the_storage(tensor):
+    tensor.untyped_storage().resize_(0)
+
+
+@pytest.mark.assumption
 @pytest.mark.parametrize("tool", TOOLS)
-@pytest.mark.parametrize("mutate", [mutate_plainly, mutate_then_again_in_a_region])
-def test_an_input_mutated_before_the_backward_is_an_error(tool, mutate, device):
-    bias = torch.zeros(4, device=device)
-    y = tool(lambda x: (x + bias).sin())(leaves(device)[0])
+@pytest.mark.parametrize(
+    "mutate", [mutate_plainly, mutate_then_again_in_a_region, mutate_through_data, free_the_storage]
+)
+def test_an_input_that_eager_does_not_save_may_change_before_the_backward(tool, mutate, device):
+    bias, x = torch.zeros(4, device=device), leaves(device)[0]
+    y = tool(lambda x: (x + bias).sin())(x)
     mutate(bias)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], x.cos())
+
+
+def test_an_input_that_eager_saves_fares_as_in_eager():
+    def gradient(region, change):
+        scale = torch.full((4,), 2.0)
+        with region():
+            y = (x * scale).sin()
+        change(scale)
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    x = leaves()[0]
+    assert torch.equal(gradient(recompute, mutate_through_data), gradient(nullcontext, mutate_through_data))
     with pytest.raises(RuntimeError, match=r"shape \[4\], but it was modified by an in-place"):
-        y.sum().backward()
+        gradient(recompute, mutate_plainly)
 
 
-def test_a_mutated_wrapper_subclass_is_an_error():
+def test_a_wrapper_subclass_may_change_before_the_backward():
     x, bias = (TwoTensor(torch.ones(3), torch.ones(3)) for _ in range(2))
     with recompute():
         y = (x.requires_grad_() + bias).sin()
     bias.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an in-place"):
-        y.sum().backward()
+    y.sum().backward()
+    assert torch.equal(x.grad.a, torch.full((3,), 2.0).cos())
 
 
-def test_an_input_whose_storage_was_freed_is_an_error():
-    bias = torch.zeros(4)
+def test_a_weight_in_numpys_memory_that_changes_is_an_error():
+    array = torch.zeros(4).numpy()
+    bias = torch.nn.Parameter(torch.from_numpy(array))
     y = ac_compile.checkpoint(lambda x: (x + bias).sin(), leaves()[0])
-    bias.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="storage was freed"):
+    y.sum().backward(retain_graph=True)
+    array += 1
+    with pytest.raises(RuntimeError, match="shared with NumPy"):
         y.sum().backward()
 
 

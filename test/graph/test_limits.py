@@ -8,6 +8,7 @@ from helpers import checkpoint, leaf
 from torch import nn
 
 import ac_compile
+from ac_compile.api import registered
 
 ours = ac_compile.backend("min", compiler="aot_eager")
 
@@ -34,15 +35,40 @@ def gradient(make, region=lambda body, x: body(x), backend=None):
     return torch.autograd.grad((torch.compile(function, backend=backend) if backend else function)(x), x)[0]
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("make", [own_generator, spectral_norm])
 def test_a_region_that_dynamo_cannot_trace(make):
     expected = gradient(make)
     if torch.allclose(gradient(make, checkpoint, "eager"), expected):
         pytest.skip("this torch traces the region")
-    with pytest.warns(UserWarning, match="runs under torch's eager checkpointing"):
-        gradient(make, checkpoint, ours)
+    for backend in (ours, partial(registered, options={"compiler": "aot_eager"})):
+        with pytest.warns(UserWarning, match="runs under torch's eager checkpointing"):
+            gradient(make, checkpoint, backend)
     torch.testing.assert_close(gradient(make, backend=ours), expected)
     torch.testing.assert_close(gradient(make, partial(ac_compile.checkpoint, policy_fn=[])), expected)
+
+
+@pytest.mark.assumption
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_such_a_region_is_warned_of_when_there_is_no_graph_at_all(use_reentrant):
+    body = own_generator()
+    function = torch.compile(lambda x: checkpoint(body, x, use_reentrant=use_reentrant), backend=ours)
+    with pytest.warns(UserWarning, match="runs under torch's eager checkpointing"):
+        function(leaf(4, 4))
+
+
+@pytest.mark.assumption
+@pytest.mark.parametrize("on_miss", ["raise", "warn"])
+def test_running_out_of_recompiles_does_not_drop_the_budget_in_silence(on_miss):
+    backend = ac_compile.backend("1GiB", compiler="aot_eager", on_miss=on_miss)
+    function = torch.compile(lambda x: x.sin().sum(), backend=backend, dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        with ac_compile.record_plans() as plans:
+            function(leaf(2)), function(leaf(3))
+        assert len(plans) == 2
+        told = pytest.raises(RuntimeError, match="out of recompiles")
+        with told if on_miss == "raise" else pytest.warns(UserWarning, match="out of recompiles"):
+            function(leaf(4))
 
 
 def test_sibling_regions_that_share_a_float():

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from training_kit import EXACT, Block, Stack, rows, train
 
 import ac_compile
@@ -69,6 +70,33 @@ def test_room_is_left_for_gradients_and_optimizer_state(free):
     assert free_memory.allowance(CPU, [trained, frozen], True).safe == 81_000
     trained.grad = torch.zeros(2500)
     assert free_memory.allowance(CPU, [trained, frozen], True).safe == 90_000
+
+
+@pytest.mark.assumption
+@pytest.mark.parametrize("fused", [False, True])
+def test_no_room_is_left_for_what_exists_or_will_never_come(free, fused):
+    free.bytes, layer = 100_000, nn.Linear(50, 50, bias=False)
+    hooks = len(_global_optimizer_post_hooks)
+    forecaster, optimizer = free_memory.Forecaster(), torch.optim.AdamW(layer.parameters(), fused=fused)
+
+    def safe():
+        return forecaster.allowance(CPU, [layer.weight]).safe
+
+    assert safe() == 72_000  # Less Adam's two moments.
+    layer.weight.grad = torch.ones(50, 50)
+    other = nn.Parameter(torch.zeros(1))
+    torch.optim.SGD([other]).step()
+    layer.zero_grad()
+    assert safe() == 72_000
+    layer.weight.grad = torch.ones(50, 50)
+    optimizer.step()
+    layer.zero_grad()
+    assert safe() == 90_000
+    assert len(_global_optimizer_post_hooks) <= hooks
+    layer.weight.grad = torch.ones(50, 50)
+    assert safe() == 90_000
+    layer.zero_grad()
+    assert safe() == 81_000  # It has been seen to accumulate.
 
 
 def test_the_margin_is_wider_where_glibc_fragments(free, monkeypatch):

@@ -115,10 +115,12 @@ STEPS = [
     lambda block, a, b: (a * 2).relu_(),
     lambda block, a, b: a.clone().add_(b.sin()),
     lambda block, a, b: a.t().contiguous().t() + b,
+    lambda block, a, b: (a + b).mul_(b),
+    lambda block, a, b: ((c := a + b) + 1).sin() + c.tanh_(),
 ]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [*range(10), 35])
 def test_the_floor_of_a_random_repeated_block_is_not_below_its_peak(seed):
     class Drawn(Block):
         def forward(self, x):
@@ -133,6 +135,12 @@ def test_the_floor_of_a_random_repeated_block_is_not_below_its_peak(seed):
     model.blocks = nn.ModuleList(Drawn() for _ in range(3))
     floor = floor_of(model, batch)
     assert train(ac_compile.compile(model, floor, **EXACT), [batch])[0][0] <= floor
+
+
+def test_the_floor_of_repeated_grus_is_close_to_their_peak():
+    model, batch = Recurrent(nn.GRU, 2), (rows().view(16, -1, WIDTH),)
+    floor = floor_of(model, batch)
+    assert 0.9 * floor < train(ac_compile.compile(model, floor, **EXACT), [batch])[0][0] <= floor
 
 
 def test_what_the_tape_copies_is_counted():

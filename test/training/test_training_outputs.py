@@ -56,17 +56,25 @@ def test_logits_can_be_differentiated_after_all(device, loss_of):
 def test_spared_logits_behave_as_saved_tensors_do():
     model = ac_compile.compile(Classifier(), **EXACT)
     x, labels = labelled()
-    result, changed, watched = model(x, labels), model(rows(), labels), weakref.ref(x)
+    result, watched = model(x, labels), weakref.ref(x)
     del x
     result["loss"].backward()
     gc.collect()
     assert watched() is None
     with pytest.raises(RuntimeError, match="second time"):
         result["logits"].sum().backward()
-    with torch.no_grad():
-        model.head.weight.add_(1)
-    with pytest.raises(RuntimeError, match="inplace"):
-        changed["logits"].sum().backward()
+
+
+@pytest.mark.parametrize(("tiling", "runs"), [(False, 2), (True, 1)])
+def test_a_choice_is_made_again_only_by_a_bitwise_equal_run(tiling, runs):
+    class Routed(Classifier):
+        def forward(self, x, labels):
+            return super().forward(x.gather(1, self.block(x).topk(16).indices), labels)
+
+    model = ac_compile.compile(Routed(dropout=0.0), "1GiB", compiler="aot_eager", tiling=tiling)
+    with torch.profiler.profile() as trace:
+        model(*labelled())["logits"].sum().backward()
+    assert runs == sum(event.name == "CompiledFunction" for event in trace.events())
 
 
 def test_a_graph_that_changes_buffers_runs_once():
@@ -126,7 +134,7 @@ def test_a_statistic_may_change_before_the_logits_first_gradient(kind, change):
         return torch.autograd.grad(result["loss"] + result["logits"].square().mean(), model.head.weight)
 
     model, batch = Centred(dropout=0.0), labelled()
-    model.centre = kind(torch.zeros(16))
+    model.centre = kind(torch.zeros(ROWS + 1, 16)[1:])
     torch.testing.assert_close(gradient(ac_compile.compile(copy.deepcopy(model), **EXACT)), gradient(model))
 
 

@@ -15,6 +15,7 @@ SCENARIOS = [
     "function_over_ddp",
     "function_over_fsdp",
     "one_rank_is_short",
+    "uneven_micro_batches",
     "group_for_gpus_only",
     "example",
 ]

@@ -165,16 +165,17 @@ def test_a_budget_that_only_the_whole_graph_meets_holds_from_the_first_step(comp
     assert not is_cut(compiled[-1:]) and is_cut(compiled[1:-1])
 
 
-def test_the_whole_graph_takes_over_once_repeats_have_cost_as_much_as_compiling_it(compiled, monkeypatch):
-    monkeypatch.setattr(sections, "SECONDS_FOR_A_NODE", 1e-9)
-    check_half(Stack(DEPTH), [(rows(),)] * 4)
-    assert not is_cut(compiled[-1:]) and is_cut(compiled[:-1])
-
-
-def test_sections_stay_if_they_repeat_nothing(compiled, monkeypatch):
-    monkeypatch.setattr(sections, "SECONDS_FOR_A_NODE", 1e-9)
-    check_half(Stack(DEPTH), [(rows(),)] * 4, share=2)
+def test_sizes_that_sections_have_served_stay_with_them_when_a_larger_one_needs_the_whole_graph(compiled):
+    model, small, large = Stack(DEPTH), (rows(count=256),), (rows(count=4096),)
+    budget = int(0.7 * train(copy.deepcopy(model), [small])[0][0])
+    ac_compile.compile(model, budget, compiler="aot_eager", dynamic=False)
+    with ac_compile.record_plans() as before:
+        train(model, [small] * 2)
     assert is_cut(compiled)
+    assert train(model, [large])[0][0] <= budget and not is_cut(compiled)
+    with ac_compile.record_plans() as after:
+        assert train(model, [small])[0][0] <= budget
+    assert len(after) > 1 and all(plan in before for plan in after)
 
 
 @pytest.mark.parametrize(("family", "use_cache"), [("llama", True), ("gpt2", False)])

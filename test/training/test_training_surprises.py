@@ -186,5 +186,55 @@ def test_a_custom_functions_backward_is_measured_and_then_planned_for():
     with quietly():
         peaks, _ = train(ac_compile.compile(model, budget, **EXACT), [(x,)] * 3)
     assert 0.7 * budget < max(peaks) <= budget
+    ac_compile.compile(model, 1_500_000, **EXACT)
     with pytest.warns(UserWarning, match="over the budget.*custom autograd Function"):
-        assert peak_of(ac_compile.compile(model, 1_500_000, **EXACT), x) > 1_500_000
+        assert peak_of(model, x) > 1_500_000
+    with pytest.raises(ac_compile.BudgetError, match="the backward of Greedy"):
+        model(x)
+
+
+def test_measuring_a_backward_for_a_floor_changes_nothing_outside_the_step():
+    class Accumulating(Greedy):
+        @staticmethod
+        def backward(ctx, grad):
+            gradient = Greedy.backward(ctx, grad + torch.rand(()))
+            total.add_(1)
+            return gradient
+
+    total, model = torch.zeros(()), Block()
+    step = ac_compile.compile(lambda x: torch.compiler.disable(Accumulating.apply)(model(x)), 1000, **EXACT)
+    x, state = rows(), torch.get_rng_state()
+    with pytest.raises(ac_compile.BudgetError, match=r"1\.\d MiB +1 x the backward of Accumulating"):
+        step(x)
+    assert total == 0 and model.up.weight.grad is None and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("is_module", [True, False])
+def test_a_cell_that_is_called_many_times_keeps_the_budget_from_the_second_step(is_module):
+    def step():
+        hidden = x
+        for _ in range(100):
+            hidden = cell(hidden)
+        hidden.sum().backward()
+
+    cell, x = Block(), rows(count=64).requires_grad_()
+    budget = measure_peak(step) // 2
+    cell = ac_compile.compile(cell if is_module else cell.forward, budget, **EXACT)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        assert measure_peak(step) <= budget or heard
+    with quietly():
+        assert max(measure_peak(step) for _ in range(2)) <= budget
+
+
+def test_every_step_that_passes_the_budget_is_told_of():
+    def step():
+        hidden = x
+        for _ in range(40):
+            hidden = cell(hidden)
+        hidden.sum().backward()
+
+    cell, x = ac_compile.compile(Block(), 200_000, **EXACT), rows(count=64).requires_grad_()
+    for _ in range(3):
+        with pytest.warns(UserWarning, match="over the budget"):
+            assert measure_peak(step) > 200_000

@@ -114,8 +114,8 @@ def ddp():
 
 
 def deep_ddp():
-    """It runs as sections, even once they have repeated much, and so can drop its blocks' outputs."""
-    with mock.patch.multiple(sections, LEAST_SPARED=40, SECONDS_FOR_A_NODE=1e-9):
+    """It runs as sections, and so can drop its blocks' outputs."""
+    with mock.patch.object(sections, "LEAST_SPARED", 40):
         # So DDP keeps its first buckets. Their release would go unseen, and the new ones would be counted.
         overlapping(Stack(depth=12), find_unused_parameters=True)
         figures, plans = overlapping(Stack(depth=40), 0.07, find_unused_parameters=True)
@@ -185,6 +185,22 @@ def one_rank_is_short():
     floors = [None, None]
     dist.all_gather_object(floors, floor)
     assert floors[0] == floors[1] > 10**4
+    return {}
+
+
+def uneven_micro_batches():
+    def gradients(model):
+        for _ in range(2):
+            model.zero_grad()
+            with model.no_sync():
+                for _ in range(1 + 2 * dist.get_rank()):
+                    model(x).backward()
+            model(x).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    plain, x = Stack(depth=1), rows(count=8) + dist.get_rank()
+    ours = ac_compile.compile(copy.deepcopy(plain), "1GiB", **SETTINGS)
+    torch.testing.assert_close(*(gradients(DistributedDataParallel(each)) for each in (ours, plain)))
     return {}
 
 

@@ -86,6 +86,16 @@ def inside_custom_backward() -> bool:
     return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
 
 
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pack and unpack hooks."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def can_hook_saved_tensors() -> bool:
+    """torch.func's transforms forbid it."""
+    return torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

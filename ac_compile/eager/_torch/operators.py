@@ -24,11 +24,10 @@ _BATCH_NORMS = {
 }
 # Collectives, which every rank must run alike, and the profiler's markers.
 _EFFECTFUL_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem", "fsdp", "profiler")
+_LIBRARY_RNNS = {"aten::_cudnn_rnn", "aten::miopen_rnn"}
 _UNREPEATABLE = {
-    # They keep their dropout state in a buffer of the library's own.
-    "aten::_cudnn_rnn",
+    # Its result is a generator's state, which cuDNN goes on to change.
     "aten::_cudnn_init_dropout_state",
-    "aten::miopen_rnn",
     # They read beyond the elements of their operand.
     "aten::as_strided_copy",
     "aten::as_strided_scatter",
@@ -72,6 +71,7 @@ class Traits:
     parameters: tuple[str, ...] = ()
     written: tuple[str, ...] = ()
     repeatable: bool = False
+    has_effect: bool = False
     is_view: bool = False
     is_bookkeeping: bool = False
     is_higher_order: bool = True
@@ -84,6 +84,8 @@ class Traits:
     bumps_version_first: bool = False
     tracks_statistics: bool = False
     """It is a batch norm, whose writes autograd does not notice."""
+    keeps_dropout_state: bool = False
+    """In a buffer of the library's own, which cannot be rewound."""
     returns_new: bool = True
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -106,6 +108,7 @@ def traits_of(op: Any) -> Traits:
         parameters=tuple(argument.name for argument in schema.arguments),
         written=written,
         repeatable=name not in _UNREPEATABLE and not _has_effect(op),
+        has_effect=_has_effect(op),
         is_view=not written and op.namespace == "aten" and (op.is_view or name in _UNDECLARED_VIEWS),
         is_bookkeeping=name in _BOOKKEEPING,
         is_higher_order=False,
@@ -116,6 +119,7 @@ def traits_of(op: Any) -> Traits:
         overwrites=name in _OVERWRITES or (op.namespace == "aten" and written == ("out",)),
         bumps_version_first=op.name().removesuffix(".default") in custom_ops.OPDEFS,
         tracks_statistics=name in _BATCH_NORMS,
+        keeps_dropout_state=name in _LIBRARY_RNNS,
         returns_new=any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns),
     )
 

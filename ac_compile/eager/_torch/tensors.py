@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,6 +47,14 @@ class View(NamedTuple):
         end = self.offset if 0 in self.shape else self.offset + reach + 1
         return self.offset * self.dtype.itemsize, end * self.dtype.itemsize
 
+    def is_beside(self, other: View) -> bool:
+        """Whether they are different columns of the same rows, as `chunk` makes them."""
+        if (self.dtype, self.strides) != (other.dtype, other.strides) or self.strides[-1:] != (1,):
+            return False
+        row = math.gcd(*self.strides[:-1])
+        distance = (other.offset - self.offset) % row if row else 0
+        return self.shape[-1] <= distance <= row - other.shape[-1]
+
     def on(self, storage: UntypedStorage) -> Tensor:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -56,10 +65,38 @@ class View(NamedTuple):
         return tensor
 
 
+def _flat(storage: UntypedStorage, start: int, count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+    return View(dtype, start, (count,), (1,), False, False).on(storage)
+
+
 def copy_bytes(storage: UntypedStorage, start: int, end: int) -> UntypedStorage:
-    source = View(torch.uint8, start, (end - start,), (1,), False, False).on(storage)
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return source.clone().untyped_storage()
+        return _flat(storage, start, end - start).clone().untyped_storage()
+
+
+def lazy_clone(storage: UntypedStorage) -> UntypedStorage | None:
+    """Shares its memory until either is written. None if the allocator does not allow that."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        try:
+            return torch._lazy_clone(_flat(storage, 0, 0)).untyped_storage()
+        except RuntimeError:
+            return None
+
+
+def end_copy_on_write(storage: UntypedStorage) -> None:
+    """The last sharer takes the memory back. Until then, a parallel kernel that writes to it would raise."""
+    storage.data_ptr()
+
+
+def address_of(storage: UntypedStorage) -> int:
+    """Unlike `data_ptr`, it does not count as a write."""
+    return torch._C._data_address(_flat(storage, 0, 0))
+
+
+def sum_of_words(storage: UntypedStorage) -> tuple[int, ...]:
+    words, rest = divmod(storage.nbytes(), 8)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return int(_flat(storage, 0, words, torch.int64).sum()), *_flat(storage, 8 * words, rest).tolist()
 
 
 def uninitialized(view: View, device: torch.device) -> Tensor:
@@ -67,10 +104,13 @@ def uninitialized(view: View, device: torch.device) -> Tensor:
         return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device)
 
 
+def tensors_on(storage: UntypedStorage) -> int:
+    """How many are alive."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def shares_storage(tensor: Tensor) -> bool:
-    """Whether any other tensor is alive on this one's storage."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage` are two.
+    return tensors_on(tensor.untyped_storage()) > 1
 
 
 def version(tensor: Tensor) -> int:

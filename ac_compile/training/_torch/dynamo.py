@@ -12,10 +12,12 @@ import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
 from torch._dynamo import config
+from torch._dynamo.convert_frame import compile_lock as compile_lock
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import FailOnRecompileLimitHit, SkipFrame
-from torch._guards import CompileContext, TracingContext
+from torch._guards import TracingContext
 
+from ...graph import faithful_tracing
 from ...lasting import WhileNeeded
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,28 +47,31 @@ def settings(
     frames_per_code: int, is_strict: bool, ignored: set[Callable[..., Any]], has_regions: bool
 ) -> AbstractContextManager[Any]:
     """Out of recompiles, Dynamo runs a frame eagerly. If `is_strict`, it raises. It leaves out `ignored`."""
-    changes = {
+    changes: dict[str, Any] = {
         # Our own guards, on short sizes and on masks, may give each recompile a twin.
         "recompile_limit": (2 * config.recompile_limit - 1) * frames_per_code,
         "fail_on_recompile_limit_hit": is_strict,
         "suppress_errors": False,
     }
-    if not is_strict:  # A trainer's module counts its steps, and Dynamo would compile for each number.
-        changes["allow_unspec_int_on_nn_module"] = True
-    if has_regions:
+    if has_regions:  # A layer may fill a cache. The plan repeats none of its Python.
         changes["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True
     if ignored:
         changes["ignore_logging_functions"] = ignored | config.ignore_logging_functions
     stack = ExitStack()
-    stack.enter_context(config.patch(changes))
+    stack.enter_context(faithful_tracing(**changes))
     # An older Dynamo would write the functions to JSON, and log the failure for each frame.
     if ignored and torch.__version__ < "2.13":
         stack.enter_context(patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None))
     return stack
 
 
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return list(module._forward_hooks.values())
+def with_counters() -> AbstractContextManager[Any]:
+    """A module's int that changes becomes a symbol. That includes a layer's index, so it is a last resort."""
+    return config.patch(allow_unspec_int_on_nn_module=True)
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    return module._forward_hooks
 
 
 def is_disabled(function: object) -> bool:
@@ -92,11 +97,6 @@ def never_a_frame(function: F) -> F:
 @never_a_frame
 def is_off() -> bool:
     return eval_frame.get_eval_frame_callback() is None
-
-
-def is_last_recompile() -> bool:
-    compilation = CompileContext.current_compile_id()
-    return bool(compilation and (compilation.frame_compile_id or 0) + 1 >= config.recompile_limit)
 
 
 def leave_uncompiled(is_wanted: Callable[[CodeType], bool]) -> None:

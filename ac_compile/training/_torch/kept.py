@@ -7,12 +7,14 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import sympy
 import torch
 from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock, preserve_global_state
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import to_fake_tensor
 from torch._functorch import config as aot_config
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
@@ -117,6 +119,9 @@ class Kept:
         )
 
     def satisfies(self, args: Sequence[Any], guards: Sequence[sympy.Expr]) -> bool:
+        """A guard on a float is taken to fail, since the code has that value built in."""
+        if not all(symbol.is_integer for expr in guards for symbol in expr.free_symbols):
+            return False
         values = (
             {symbol: sympy.Integer(value) for symbol, value in self.values(args).items()} if guards else {}
         )
@@ -124,9 +129,12 @@ class Kept:
 
     @contextmanager
     def _thawed(self) -> Iterator[None]:
+        """AOTAutograd asks Dynamo to trace again without each float that it has not been told is fixed."""
         was_frozen, self._shape_env.frozen = self._shape_env.frozen, False
+        floats = {str(symbol) for symbol in self._shape_env.var_to_range if not symbol.is_integer}
         try:
-            yield
+            with patch.object(TensorifyState, "force_specializations", floats):
+                yield
         finally:
             self._shape_env.frozen = was_frozen
 

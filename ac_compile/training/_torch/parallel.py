@@ -14,6 +14,8 @@ from torch import fx, nn
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from ...eager import fsdp
+
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _GATHERING = frozenset({f"{_FSDP}._fsdp_collectives", f"{_FSDP}._fsdp_param"})
 # From an operator's caller to the function that asks: a dispatch mode and its wrappers.
@@ -23,9 +25,18 @@ _twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 def data_parallel_group(model: nn.Module) -> Any | None:
     """The group of the DDP that is or runs this model. Under `join`, ranks take unequal numbers of steps."""
-    active = DistributedDataParallel._get_active_ddp_module()
-    ddp = model if isinstance(model, DistributedDataParallel) else active
+    ddp = _ddp_of(model)
     return None if ddp is None or ddp._join_config.enable else ddp.process_group
+
+
+def reduces_in_this_step(model: nn.Module) -> bool:
+    ddp = _ddp_of(model)
+    return (ddp is None or ddp.require_backward_grad_sync) and syncs_gradients(model)
+
+
+def _ddp_of(model: nn.Module) -> DistributedDataParallel | None:
+    is_ddp = isinstance(model, DistributedDataParallel)
+    return model if is_ddp else DistributedDataParallel._get_active_ddp_module()  # type: ignore[return-value]
 
 
 def between_hosts(group: Any) -> Any:
@@ -95,8 +106,7 @@ def _groups(model: nn.Module) -> dict[Any, str]:
     groups: dict[Any, str] = {}
     for path, module in model.named_modules() if states else ():
         if (state := states._get_module_fsdp_state(module)) is not None:
-            own = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            groups |= {group: path for group in own if group is not None and group not in groups}
+            groups |= {group: path for group in fsdp.param_groups(state) if group not in groups}
     return groups
 
 

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from ...eager import dispatch, saved
+from ...lasting import WhileNeeded
 from .dynamo import is_tracing
 
 
 class Watcher(dispatch.DispatchMode):
-    """Tells `report(op, args, kwargs, result)` of each operator. Dynamo compiles as if it were not there.
+    """Calls `prepare(op, args, kwargs)` before each operator, and `report` with its result too.
 
-    It goes straight onto this thread's stack. `with` would also set flags that all threads share.
+    Dynamo compiles as if it were not there. It goes straight onto this thread's stack: `with` would also
+    set flags that all threads share.
     """
 
-    def __init__(self, report: Callable[..., None]) -> None:
+    def __init__(self, prepare: Callable[..., None], report: Callable[..., None]) -> None:
         super().__init__()
-        self._report, self._is_paused = report, False
+        self._prepare, self._report, self._is_paused = prepare, report, False
 
     @dispatch.runs_uncompiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if not self._is_paused and not is_tracing():
-            self._report(op, args, kwargs or {}, result)
+        kwargs = kwargs or {}
+        if self._is_paused or is_tracing():
+            return op(*args, **kwargs)
+        self._prepare(op, args, kwargs)
+        result = op(*args, **kwargs)
+        self._report(op, args, kwargs, result)
         return result
 
     def start(self, *_: object) -> None:
@@ -59,29 +65,49 @@ class Watcher(dispatch.DispatchMode):
 
 def has_saved_tensor_hooks() -> bool:
     """True inside an eager checkpoint."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return dispatch.saved_tensor_hooks() is not None
 
 
 def saves_to_tape() -> bool:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = dispatch.saved_tensor_hooks()
     return hooks is not None and hooks[1] is saved.unpack
 
 
-def saves_for_a_stretch() -> bool:
-    """False inside a checkpoint that the stretch's own code has opened."""
-    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return saves_to_tape() or getattr(pack, "func", None) is _listening
+@WhileNeeded
+@contextmanager
+def allowing_transforms() -> Iterator[None]:
+    """torch.func refuses to start under saved-tensor hooks. The tape's step aside for it."""
+    forbid = torch.autograd.graph.disable_saved_tensors_hooks
+
+    @contextmanager
+    def step_aside(message: str) -> Iterator[None]:
+        lifted = []
+        while saves_to_tape():
+            lifted.append(dispatch.saved_tensor_hooks())
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+        try:
+            with forbid(message):
+                yield
+        finally:
+            for hooks in reversed(lifted):
+                torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+    def disable(message: str) -> AbstractContextManager[None]:
+        return forbid(message) if torch.compiler.is_dynamo_compiling() else step_aside(message)
+
+    with patch.object(torch.autograd.graph, "disable_saved_tensors_hooks", disable):
+        yield
 
 
-def also_on_save(listen: Callable[[torch.Tensor], None]) -> Any:
-    """Saved-tensor hooks that tell `listen`, and then do as the present ones do."""
-    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return torch.autograd.graph.saved_tensors_hooks(partial(_listening, listen, pack), unpack)
+def is_accumulating_into_a_parameter() -> bool:
+    return isinstance(getattr(torch._C._current_autograd_node(), "variable", None), torch.nn.Parameter)
 
 
-def _listening(listen: Callable[[torch.Tensor], None], pack: Callable[..., Any], tensor: torch.Tensor) -> Any:
-    listen(tensor)
-    return pack(tensor)
+def zero_gradients_for(node: Any) -> list[torch.Tensor]:
+    """One for each output of a custom Function."""
+    return [
+        torch.zeros(list(each.shape), dtype=each.dtype, device=each.device) for each in node._input_metadata
+    ]
 
 
 def inside_reentrant_checkpoint() -> bool:

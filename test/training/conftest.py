@@ -1,8 +1,0 @@
-import pytest
-from properties import brief_search
-
-
-@pytest.fixture
-def briefly():
-    with brief_search():
-        yield
