@@ -1,58 +1,97 @@
-"""The recipes in docs/training.md, run as written on tiny models, with each library's checkpointing on."""
+"""The recipes in docs/training.md, run as written on tiny models.
+
+The trainers keep their defaults, such as fused AdamW, and their own checkpointing is on. Ours has Inductor,
+and less memory than that checkpointing takes.
+"""
 
 import functools
 import re
+from contextlib import ExitStack
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
 import torch
 from tiny_transformers import VOCABULARY, WIDTH, hf, llama
 from torch.nn import functional as F
-from training_kit import EXACT
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ac_compile
+from ac_compile.training import free_memory
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly"), pytest.mark.filterwarnings("ignore")]
 PAGE = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
 WORDS = ["end", "a", "b", "c"]
-TEXTS = ["a b c " * 12, "b a " * 10] * 2
+TEXTS = ["a b c " * 64, "b a " * 80] * 2
+STEPS, LENGTH = 3, 192
+SHARE = 0.8
+"""Of the peak under the trainer's own checkpointing."""
+
+
+class Steps:
+    """From each call of the function that gives the loss to the optimizer's step."""
+
+    def __init__(self, compile_):
+        self.peaks, self.gradients, self.graphs = [], [], []
+        self._compile, self._profiling = compile_, ExitStack()
+
+    def compile(self, function, budget=None):
+        if not callable(function):
+            return functools.partial(self.compile, budget=function)
+        compiled = self._compile(function, budget)
+
+        @functools.wraps(function)
+        def watched(*args, **kwargs):
+            self._trace = self._profiling.enter_context(torch.profiler.profile(profile_memory=True))
+            return compiled(*args, **kwargs)
+
+        return watched
+
+    def before_optimizer(self, optimizer, args, kwargs):
+        """Lightning runs both passes inside the optimizer's step."""
+        if closure := kwargs.get("closure"):
+            return args, {"closure": lambda: (closure(), self.finish(optimizer))[0]}
+        return self.finish(optimizer)
+
+    def finish(self, optimizer):
+        self._profiling.close()
+        events = sorted(self._trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        self.peaks.append(max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")))
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        self.gradients.append([each.grad.clone() for each in parameters if each.grad is not None])
+        self.graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 @pytest.fixture
-def check(monkeypatch):
-    """Runs a recipe with `compile` and without. `prepare` gives its variables, and what it trains."""
+def check(monkeypatch, tmp_path):
+    """Runs a recipe with `compile` and without. `prepare` gives its variables."""
+
+    def train(recipe, prepare, compile_):
+        torch.manual_seed(0)
+        variables, steps = prepare(), Steps(compile_)
+        with steps._profiling, register_optimizer_step_pre_hook(steps.before_optimizer):
+            exec(recipe, {"ac_compile": steps, "torch": torch, "F": F} | variables)
+        return steps
 
     def run(title, prepare):
         (recipe,) = re.findall(rf"(?ms)^### {title}\n.*?^```py\n(.*?)^```", PAGE)
-        weights = []
-        for compile_ in (without_compiling, functools.partial(ac_compile.compile, **EXACT)):
-            torch.manual_seed(0)
-            variables, model = prepare()
-            before = [parameter.detach().clone() for parameter in model.parameters()]
-            with ac_compile.record_plans() as plans, monkeypatch.context() as patch:
-                patch.setattr(ac_compile, "compile", compile_)
-                exec(recipe, {"ac_compile": ac_compile, "torch": torch, "F": F} | variables)
-            weights.append([new.detach() - old for new, old in zip(model.parameters(), before, strict=True)])
-        torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-6)
-        assert any(change.any() for change in weights[1])
-        # The layers are in a plan, and with memory to spare none of their matmuls is repeated.
-        assert max(len(plan.saved) for plan in plans) > 8
-        assert not any("mm" in tensor.op or "conv" in tensor.op for tensor in plans[-1].recomputed)
+        theirs = train(recipe, prepare, lambda function, budget: function)
+        budget = SHARE * max(theirs.peaks)
+        monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+        monkeypatch.setattr(free_memory, "free_bytes", lambda _: int(budget / (1 - free_memory.MARGIN)))
+        ours = train(recipe, prepare, ac_compile.compile)
+        assert len(ours.peaks) == STEPS and max(ours.peaks) <= budget
+        torch.testing.assert_close(ours.gradients, theirs.gradients, rtol=2e-3, atol=1e-5)
+        assert ours.graphs[-1] == ours.graphs[-2]
 
     return run
-
-
-def without_compiling(function, budget=None):
-    return function if callable(function) else lambda decorated: decorated
 
 
 def settings(folder):
     return {
         "output_dir": str(folder),
-        "max_steps": 2,
+        "max_steps": STEPS,
         "per_device_train_batch_size": 4,
-        "optim": "sgd",
-        "learning_rate": 0.1,
         "use_cpu": True,
         "bf16": False,
         "report_to": [],
@@ -70,22 +109,35 @@ def tokenizer():
 
 def test_trainer(check, tmp_path):
     def prepare():
-        model, rows = llama(layers=1)[0], torch.randint(VOCABULARY, (4, 32))
+        model, rows = llama(layers=1)[0], torch.randint(VOCABULARY, (4, LENGTH))
         dataset = [{"input_ids": row, "labels": row} for row in rows]
         arguments = hf.TrainingArguments(**settings(tmp_path))
-        return {"Trainer": hf.Trainer, "model": model, "arguments": arguments, "dataset": dataset}, model
+        return {"Trainer": hf.Trainer, "model": model, "arguments": arguments, "dataset": dataset}
 
     check("Trainer", prepare)
 
 
-def test_trl(check, tmp_path):
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl(kind, check, tmp_path, monkeypatch):
+    """DPO switches checkpointing off and on inside the step."""
     trl, datasets = map(pytest.importorskip, ("trl", "datasets"))
+    # The width of a buffer in TRL's own loss head, scaled down with the model.
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 16)
+    columns = (
+        {"text": TEXTS} if kind == "SFT" else {"prompt": ["a "] * 4, "chosen": TEXTS, "rejected": TEXTS[::-1]}
+    )
 
     def prepare():
-        model, dataset = llama(layers=1)[0], datasets.Dataset.from_dict({"text": TEXTS})
-        trainer = functools.partial(trl.SFTTrainer, processing_class=tokenizer())
-        arguments = trl.SFTConfig(**settings(tmp_path))
-        return {"SFTTrainer": trainer, "model": model, "arguments": arguments, "dataset": dataset}, model
+        model, dataset = llama(layers=1)[0], datasets.Dataset.from_dict(columns)
+
+        def trainer(model, arguments, **keywords):
+            models = (model,) if kind == "SFT" else (model, llama(layers=1)[0])
+            return getattr(trl, f"{kind}Trainer")(
+                *models, arguments, processing_class=tokenizer(), **keywords
+            )
+
+        arguments = getattr(trl, f"{kind}Config")(**settings(tmp_path))
+        return {"SFTTrainer": trainer, "model": model, "arguments": arguments, "dataset": dataset}
 
     check("TRL", prepare)
 
@@ -105,12 +157,12 @@ def test_lightning(check):
             return loss
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
+            return torch.optim.AdamW(self.parameters(), 1e-5)
 
     def prepare():
-        loader = torch.utils.data.DataLoader(torch.randint(VOCABULARY, (12, 32)), batch_size=4)
+        loader = torch.utils.data.DataLoader(torch.randint(VOCABULARY, (4 * STEPS, LENGTH)), batch_size=4)
         trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
-        return {"module": (task := Task()), "trainer": trainer, "loader": loader}, task
+        return {"module": Task(), "trainer": trainer, "loader": loader}
 
     check("Lightning", prepare)
 
@@ -120,9 +172,11 @@ def test_sentence_transformers(check, tmp_path):
     losses = pytest.importorskip("sentence_transformers.sentence_transformer.losses")
     sizes = {
         "hidden_size": WIDTH,
-        "intermediate_size": WIDTH,
+        "intermediate_size": 4 * WIDTH,
         "num_attention_heads": 2,
         "num_hidden_layers": 1,
+        "hidden_dropout_prob": 0.0,  # Inductor draws in its own way.
+        "attention_probs_dropout_prob": 0.0,
     }
     hf.BertModel(hf.BertConfig(vocab_size=len(WORDS), **sizes)).save_pretrained(tmp_path)
     tokenizer().save_pretrained(tmp_path)
@@ -135,7 +189,7 @@ def test_sentence_transformers(check, tmp_path):
             "arguments": st.SentenceTransformerTrainingArguments(**settings(tmp_path)),
             "dataset": datasets.Dataset.from_dict({"anchor": TEXTS, "positive": TEXTS[::-1]}),
             "loss": losses.MultipleNegativesRankingLoss(model),
-        }, model
+        }
 
     check("sentence-transformers", prepare)
 
@@ -156,8 +210,8 @@ def test_diffusers(check):
         return {
             "unet": unet,
             "scheduler": diffusers.DDPMScheduler(),
-            "loader": torch.randn(2, 2, 3, 8, 8),
-            "optimizer": torch.optim.SGD(unet.parameters(), 0.1),
-        }, unet
+            "loader": torch.randn(STEPS, 8, 3, 32, 32),
+            "optimizer": torch.optim.AdamW(unet.parameters(), 1e-5),
+        }
 
     check("diffusers", prepare)
