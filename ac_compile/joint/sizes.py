@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import sympy
@@ -13,6 +14,7 @@ from ..planner import Part
 from ._torch import symbols
 from ._torch.dimensions import Dimension, hints_of
 from ._torch.symbols import as_sympy
+from .extremes import upper_bound, value_at
 
 T = TypeVar("T")
 ASSUMED_SIZE = 4096
@@ -43,7 +45,8 @@ class Sizes:
         """Sizes of which each may be the whole, but only if the others are zero."""
         # Strides and scalar arguments can hold symbols that no size does.
         self._hints = {symbol: hint for dim in dims for symbol, hint in hints_of(dim.shape_env).items()}
-        self._known: dict[tuple[sympy.Expr, int], Any] = {}
+        self._at_top: dict[sympy.Expr, Any] = {}
+        self._most: dict[sympy.Expr, int] = {}
         self._measures: dict[tuple[Any, int], tuple[torch.Tensor, Any]] = {}
         self._places: dict[sympy.Symbol, Part] = {}
         self._bound(from_data)
@@ -52,7 +55,7 @@ class Sizes:
         """A copy in which these ranges end elsewhere. It holds no tensor, so it can be pickled."""
         other = copy.copy(self)
         other.ranges = {symbol: (low, caps.get(symbol, high)) for symbol, (low, high) in self.ranges.items()}
-        other._known, other._measures = {}, {}
+        other._at_top, other._most, other._measures = {}, {}, {}
         return other
 
     def remembered(self, measure: Callable[[torch.Tensor, Sizes], T], tensor: torch.Tensor) -> T:
@@ -63,22 +66,32 @@ class Sizes:
 
     def __call__(self, size: Any) -> Any:
         """The value at the top of the range. A number that sizes no tensor, such as an `item()`, is 1."""
-        return self._at(size, 1)
+        if not isinstance(size, (*symbols.SYMBOLIC, sympy.Basic)):
+            return size
+        expr = as_sympy(size)
+        if expr not in self._at_top:
+            value = value_at(expr, self._top(expr))
+            kind = bool if value.is_Boolean else int if value.is_integer else float
+            self._at_top[expr] = kind(value)
+        return self._at_top[expr]
 
     def most(self, size: Any) -> int:
-        """The largest value anywhere in the range: padding can shrink as a size grows."""
+        """No less than the largest value anywhere in the range."""
         if isinstance(size, int):
             return size
         expr = as_sympy(size)
-        if unknown := self._unknown(expr):
-            raise NotImplementedError(
-                f"A tensor's size, {expr}, depends on {min(map(str, unknown))}, which no tensor of the "
-                "traced graph has, so its memory cannot be counted. Move its op out of the graph."
-            )
-        is_uneven = expr.has(*symbols.REMAINDERS) and expr.free_symbols <= self.ranges.keys()
-        if is_uneven and (upper := symbols.upper_bound(expr, self.ranges)).is_Integer:
-            return int(upper)
-        return max(self._at(size, 0), self._at(size, 1))
+        if expr not in self._most:
+            self._require_known(expr)
+            ranges = {symbol: (self._lowest(symbol, top), top) for symbol, top in self._top(expr).items()}
+            self._most[expr] = upper_bound(expr, ranges)
+        return self._most[expr]
+
+    def most_elements(self, shape: Sequence[Any]) -> int:
+        """One size may be largest where another is smallest, as in a reshape to (rows, -1)."""
+        each_at_its_most = math.prod(map(self.most, shape))
+        if each_at_its_most == math.prod(map(self, shape)):
+            return each_at_its_most
+        return min(each_at_its_most, self.most(sympy.Mul(*map(as_sympy, shape))))
 
     def part_of(self, shape: Iterable[Any]) -> Part | None:
         """The part of a split that a tensor grows with, and is empty without."""
@@ -89,6 +102,13 @@ class Sizes:
             return None
         part = parts.pop()
         return self._places[part] if elements.is_polynomial(part) and elements.subs(part, 0) == 0 else None
+
+    def _require_known(self, expr: sympy.Expr) -> None:
+        if unknown := self._unknown(expr):
+            raise NotImplementedError(
+                f"A tensor's size, {expr}, depends on {min(map(str, unknown))}, which no tensor of the "
+                "traced graph has, so its memory cannot be counted. Move its op out of the graph."
+            )
 
     def _unknown(self, expr: sympy.Expr) -> set[sympy.Symbol]:
         return {
@@ -117,23 +137,21 @@ class Sizes:
                 for index, part in enumerate(split)
             }
 
-    def _at(self, size: Any, end: int) -> Any:
-        if not isinstance(size, (*symbols.SYMBOLIC, sympy.Basic)):
-            return size
-        expr = as_sympy(size)
-        if (expr, end) not in self._known:
-            values = {
-                symbol: sympy.sympify(
-                    self.ranges[symbol][end] if symbol in self.ranges else self._hints.get(symbol, 1)
-                )
-                for symbol in expr.free_symbols
-            }
-            for split in self.splits if end else ():
-                values = _with_one_part(expr, values, [part for part in split if part in values])
-            value = expr.xreplace(values)
-            kind = bool if value.is_Boolean else int if value.is_integer else float
-            self._known[expr, end] = kind(value)
-        return self._known[expr, end]
+    def _top(self, expr: sympy.Expr) -> dict[sympy.Symbol, Any]:
+        values = {
+            symbol: self.ranges[symbol][1] if symbol in self.ranges else self._hint(symbol)
+            for symbol in expr.free_symbols
+        }
+        for split in self.splits:
+            values = _with_one_part(expr, values, [part for part in split if part in values])
+        return values
+
+    def _hint(self, symbol: sympy.Symbol) -> int | float:
+        hint = self._hints.get(symbol, 1)
+        return int(hint) if symbol.is_integer else float(hint)
+
+    def _lowest(self, symbol: sympy.Symbol, top: Any) -> Any:
+        return min(self.ranges[symbol][0], top) if symbol in self.ranges else top
 
 
 def _with_one_part(expr: sympy.Expr, values: dict[Any, Any], parts: list[sympy.Symbol]) -> dict[Any, Any]:
@@ -144,5 +162,5 @@ def _with_one_part(expr: sympy.Expr, values: dict[Any, Any], parts: list[sympy.S
     products = (m for m in expr.atoms(sympy.Mul) if sum(factor.has(*parts) for factor in m.args) > 1)
     if any(term.has(*parts) for term in (*others, *products)):
         return values
-    none = values | dict.fromkeys(parts, sympy.Integer(0))
-    return max((none | {part: values[part]} for part in parts), key=expr.xreplace)
+    none = values | dict.fromkeys(parts, 0)
+    return max((none | {part: values[part]} for part in parts), key=lambda each: value_at(expr, each))

@@ -7,14 +7,16 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy import functions, value_ranges
+from torch.utils._sympy import functions
 
 from .ops import leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # torch has its own versions of these.
 FloorDiv, MAXIMA, MINIMA = functions.FloorDiv, (sympy.Max, functions.Max), (sympy.Min, functions.Min)
-REMAINDERS = sympy.Mod, functions.Mod, functions.PythonMod
+PythonMod, ModularIndexing, Where = functions.PythonMod, functions.ModularIndexing, functions.Where
+QUOTIENTS = FloorDiv, ModularIndexing, functions.IntTrueDiv, functions.FloatTrueDiv
+REMAINDERS = sympy.Mod, functions.Mod, PythonMod
 
 
 def is_symbolic(node: fx.Node) -> bool:
@@ -65,9 +67,3 @@ def is_data_dependent(size: int | torch.SymInt) -> bool:
 
 def as_sympy(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
-
-
-def upper_bound(expr: sympy.Expr, ranges: dict[sympy.Symbol, tuple[int, int]]) -> sympy.Expr:
-    """By interval arithmetic."""
-    intervals = {symbol: value_ranges.ValueRanges(*ranges[symbol]) for symbol in expr.free_symbols}
-    return value_ranges.bound_sympy(expr, intervals).upper
