@@ -21,6 +21,7 @@ from ..joint import ops, rounded
 from ._torch import allocations, in_clean_thread
 from .calls import Call, Layout
 from .devices import uses_tf32
+from .dummies import has_dummies, with_dummies
 
 # The largest call that is run as it is: its bytes, and its FLOPs.
 LIMITS = {"cpu": (96 * 2**20, 4e9), "cuda": (2**30, 2e12)}
@@ -114,7 +115,7 @@ def _measure_scaled(call: Call, device: torch.device) -> Probe:
     small: Call | None = call
     while small and (_footprint(small) > most_bytes or small.flops() > most_flops):
         small = _halved(small)
-    while small:
+    while small and has_dummies(small):
         try:
             found = _measure(small, device)
             return found if small is call else _scaled(found, call, small)
@@ -144,7 +145,7 @@ def _measure(call: Call, device: torch.device) -> Probe:
     has_backward = any(x.requires_grad for x in call.inputs) and not ops.is_mutating(call.target)
     with torch.random.fork_rng(gpus), torch.set_grad_enabled(has_backward), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        ready = call.map(_dummy)
+        ready = with_dummies(call)
         first = _first_scratch(ready, device) if gpus else 0
         scratch = max(first, _scratch(lambda: results.append(ready.run()), device))
         nodes = (x.grad_fn for x in ops.leaves(results[0]) if isinstance(x, torch.Tensor))
@@ -181,7 +182,9 @@ def _backward_peak(ran: Call, result: Any, device: torch.device) -> int:
     if not outputs:
         return 0
     incoming = list(map(torch.ones_like, outputs))
-    changes = allocations(lambda: torch.autograd.grad(outputs, inputs, incoming, allow_unused=True))
+    # The device's own autograd thread may be the caller, in a backward hook, and waiting for this answer.
+    with torch.autograd.set_multithreading_enabled(False):
+        changes = allocations(lambda: torch.autograd.grad(outputs, inputs, incoming, allow_unused=True))
     return max(accumulate(changes[device.type], initial=0))
 
 
@@ -192,15 +195,6 @@ def _as_layouts(value: Any, device: torch.device | None = None) -> Any:
         return None
     storage = 0 if device else value.untyped_storage().nbytes()
     return Layout(tuple(value.shape), value.stride(), value.dtype, device or value.device, storage)
-
-
-def _dummy(value: Any) -> Any:
-    if not isinstance(value, Layout):
-        return value
-    # Zero is a valid index, a half is a valid probability, and a full mask selects the most.
-    fill = 0.5 if value.dtype.is_floating_point else int(value.dtype == torch.bool)
-    flat = torch.full((value.span,), fill, dtype=value.dtype, device=value.device)
-    return flat.as_strided(value.shape, value.strides).requires_grad_(value.requires_grad)
 
 
 def _halved(call: Call) -> Call | None:
@@ -217,7 +211,8 @@ def _halved(call: Call) -> Call | None:
             continue
         shapes = [tuple(result.shape) for result in results if isinstance(result, torch.Tensor)]
         resized = tuple(_resized(old, shape) for old, shape in zip(call.results, shapes, strict=False))
-        if _footprint(smaller := replace(smaller, results=resized)) < _footprint(call):
+        smaller = replace(smaller, results=resized)
+        if _footprint(smaller) < _footprint(call) and has_dummies(smaller):
             return smaller
     return None
 
