@@ -150,8 +150,6 @@ class Range:
                 yield f"{counted}, its known bound"
             elif symbol in dict(self.caps):
                 yield note_of_cap(symbol, high)
-            elif dim.declared and dim.highest is None:
-                yield f"size {symbol} was declared with no max, so the peak holds only up to {high}"
             elif guarded or dim.declared:
                 yield f"the peak holds for size {symbol} from {low} to {high}"
             else:
@@ -162,8 +160,8 @@ class Range:
             return dim.lowest, _clip(cap, dim)
         if dim is self.lead:
             return min(self.low, self.high), self.high
-        if dim.declared:
-            return dim.lowest, dim.highest or _hint(dim)
+        if dim.declared and dim.highest is not None:
+            return dim.lowest, dim.highest
         return dim.lowest, _clip(rounded(_hint(dim), 1), dim) if self.others_grow else _hint(dim)
 
 

@@ -37,7 +37,7 @@ class Dimension:
     lowest: int
     highest: int | None
     declared: bool
-    """The user gave its range, and a tighter guard would be an error."""
+    """The user gave both ends of its range, and a tighter guard would be an error."""
     shape_env: Any
     bounds: tuple[Bound, ...] = ()
     """What the graph knows of it, if it depends on data."""
@@ -58,7 +58,9 @@ def dimensions(graph: fx.Graph) -> list[Dimension]:
         for size in (size for size in tensor.shape if isinstance(size, torch.SymInt)):
             envs.update(dict.fromkeys(size.node.expr.free_symbols, size.node.shape_env))
     known = [bound for node in filter(binds_unbacked, nodes) for bound in _selected(node)]
-    known += (bound for shape_env in dict.fromkeys(envs.values()) for bound in _asserted(shape_env))
+    for shape_env in dict.fromkeys(envs.values()):
+        _allow_guards_on_unbounded(shape_env)
+        known += _asserted(shape_env)
     return [_dimension(symbol, envs[symbol], known) for symbol in sorted(envs, key=str)]
 
 
@@ -117,8 +119,25 @@ def declared_ranges() -> str:
     """The ranges that the user marked in the frame being compiled. torch's cache keys leave them out."""
     context = TracingContext.try_get()
     shape_env = context and context.fake_mode and context.fake_mode.shape_env
-    declared = sorted(_declared_symbols(shape_env), key=str) if shape_env else []
+    if not shape_env:
+        return "[]"
+    _allow_guards_on_unbounded(shape_env)  # Code from the cache brings its guards, and is not planned again.
+    declared = sorted(_declared_symbols(shape_env), key=str)
     return str([(symbol, shape_env.var_to_range[symbol]) for symbol in declared])
+
+
+def _allow_guards_on_unbounded(shape_env: Any) -> None:
+    """No plan holds up to an infinite `max`, so such a size is treated as if it were marked with no range.
+
+    The constraints belong to the frame being compiled. Its `min` is in the symbol's range already.
+    """
+    contexts = [tracked.symbolic_context for tracked in shape_env.tracked_fakes or ()]
+    for context in contexts:
+        contexts += (getattr(context, "inner_contexts", None) or {}).values()  # A tensor subclass's.
+        constraints = getattr(context, "constraint_sizes", None) or []
+        for place, constraint in enumerate(constraints):
+            if _is_strict(constraint) and constraint.vr.upper >= _NO_BOUND:
+                constraints[place] = symbolic_shapes.RelaxedUnspecConstraint(warn_only=False)
 
 
 def _declared_symbols(shape_env: Any) -> set[sympy.Symbol]:
@@ -126,8 +145,10 @@ def _declared_symbols(shape_env: Any) -> set[sympy.Symbol]:
     for tracked in shape_env.tracked_fakes or ():
         constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
         for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
-            if isinstance(constraint, symbolic_shapes.StrictMinMaxConstraint) and isinstance(
-                size, torch.SymInt
-            ):
+            if _is_strict(constraint) and isinstance(size, torch.SymInt):
                 declared |= size.node.expr.free_symbols
     return declared
+
+
+def _is_strict(constraint: Any) -> bool:
+    return isinstance(constraint, symbolic_shapes.StrictMinMaxConstraint)
