@@ -14,7 +14,7 @@ from .graph import LOWEST, UNBUDGETED, Limits, Reach
 from .graph.caching import environment_key, publish
 from .graph.frontiers import Frontiers
 from .graph.lowering import Passes, emit_nested, emit_pick
-from .inductor import calling
+from .inductor import calling, pass_parts_as_views
 from .joint import aot
 from .joint.tags import warn_of_offloading
 from .lift import Target
@@ -34,7 +34,13 @@ class Partitioner(calling.PartitionerBase):
     def __call__(
         self, joint: fx.GraphModule, joint_inputs: Sequence[object], *, num_fwd_outputs: int, **context: Any
     ) -> Passes:
-        is_inductor, reach = context.get("compiler") == "inductor", Reach.of(self._budget)
+        passes = self._partition(joint, num_fwd_outputs, is_inductor=context.get("compiler") == "inductor")
+        for module in passes:  # `aot_autograd` does not say which compiler comes next.
+            pass_parts_as_views(module)
+        return passes
+
+    def _partition(self, joint: fx.GraphModule, num_fwd_outputs: int, is_inductor: bool) -> Passes:
+        reach = Reach.of(self._budget)
         # A budget is promised of the graphs as emitted, so it cannot count on fusion.
         target = Target(fused=is_inductor and not self._budget, is_exact=not is_inductor)
         frontiers = Frontiers(joint, num_fwd_outputs, target)

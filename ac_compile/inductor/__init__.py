@@ -3,6 +3,7 @@
 from ._torch import calling
 from ._torch.holding import mark_buffer, mark_copying
 from ._torch.trials import is_padded_on_gpu
+from .aliasing import pass_parts_as_views
 from .build import Build
 from .gauge import Boundary, Gauge, Outside, Totals
 
@@ -16,4 +17,5 @@ __all__ = [
     "is_padded_on_gpu",
     "mark_buffer",
     "mark_copying",
+    "pass_parts_as_views",
 ]

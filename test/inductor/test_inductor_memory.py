@@ -80,16 +80,35 @@ def test_the_halves_of_a_fused_projection_get_their_gradients_in_one_loop():
     assert measure_peak(lambda: torch.autograd.grad(compiled(x, *trained), trained)) < 5.1 * half
 
 
-def test_nothing_is_written_over_a_part_of_a_concatenation():
+def with_our_backend(step):
+    return torch.compile(step, backend=ac_compile.backend())
+
+
+def with_a_bare_partitioner(step):
+    return torch.compile(step, options={"custom_partitioner_fn": ac_compile.Partitioner()})
+
+
+PARTS = {
+    "a product": lambda y, weight: (part := y @ weight, part),
+    "a pointwise result": lambda y, weight: (part := (y @ weight).tanh(), part),
+    "a view of the same shape": lambda y, weight: ((part := y @ weight).view(-1).view(part.shape), part),
+}
+
+
+@pytest.mark.parametrize(
+    ("compiled", "part"),
+    [(with_our_backend, "a product"), *((with_a_bare_partitioner, part) for part in PARTS)],
+)
+def test_nothing_is_written_over_a_part_of_a_concatenation(compiled, part):
     """Inductor would hand the whole's memory out again while that result still lives there."""
 
     def step(x, y, weight, scale):
-        first, second = x @ weight, y @ weight
-        mixed = torch.cat([first, second]) @ weight
+        joined, second = PARTS[part](y, weight)
+        mixed = torch.cat([x @ weight, joined]) @ weight
         kept = second + mixed[:64]
         later = (mixed @ weight) @ weight
         return ((kept @ later[:32]).square() * scale).sum()
 
     args = *torch.randn(2, 64, 32), torch.randn(32, 32) / 6, leaf(32)
-    results = step(*args), torch.compile(step, backend=ac_compile.backend())(*args)
+    results = step(*args), compiled(step)(*args)
     torch.testing.assert_close(*(torch.autograd.grad(each, args[-1]) for each in results), rtol=1e-4, atol=0)
