@@ -1,14 +1,13 @@
 """Attention masks that say no more than `is_causal` does, or nothing at all.
 
 While it is traced, a model cannot see that its batch has no padding, so it builds a mask of length x length.
-Here the ops that make a mask are run on the call's real inputs, a few rows at a time. If it is plain, the
-attention does without it. A guard makes the same test before each call, so a padded or packed batch gets a
-graph of its own.
+Here the ops that make a mask are run on the call's real inputs, with bounds in place of each square value. If
+the mask is plain, the attention does without it. A guard makes the same test before each call, so a padded or
+packed batch gets a graph of its own.
 """
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,29 +18,22 @@ from torch.nn import functional as F
 
 from ..eager import tensors
 from ..joint import fakes, ops, symbols
+from . import mask_bounds
 from ._torch import guards
 from ._torch.kept import example_of
+from .mask_bounds import RULES, Bounds, Pattern
 
-LEAST_ROWS, ELEMENTS_AT_ONCE = 64, 2**16
-"""In one slice of a mask. Its memory then grows only with the length."""
-_POINTWISE = frozenset({
-    "le", "lt", "ge", "gt", "eq", "ne", "and_", "or_", "and", "or", "invert", "logical_and",
-    "logical_or", "logical_not", "bitwise_and", "bitwise_or", "add", "sub", "to", "bool", "contiguous",
-})  # fmt: skip
+_CASTS = frozenset({"to", "bool"})
+_KEEP_VALUES = frozenset({"contiguous", "expand", "getitem"})
 # These neither write nor draw, so running them once more changes nothing.
-_HARMLESS = _POINTWISE | {
-    "arange", "getitem", "expand", "unsqueeze", "view", "reshape", "cumsum", "diff", "pad", "cat", "ones",
-    "zeros", "ones_like", "zeros_like", "new_ones", "new_zeros", "long", "int", "where", "mul", "floordiv",
-    "mod", "abs", "clamp", "flatten", "gather",
+_HARMLESS = RULES.keys() | _CASTS | _KEEP_VALUES | {
+    "arange", "unsqueeze", "view", "reshape", "cumsum", "diff", "pad", "cat", "ones", "zeros", "ones_like",
+    "zeros_like", "new_ones", "new_zeros", "long", "int", "where", "mul", "floordiv", "mod", "abs", "clamp",
+    "flatten", "gather",
 }  # fmt: skip
+_CPU = torch.device("cpu")
 _MASK, _IS_CAUSAL = 3, 5  # Places among the attention's arguments.
 _TESTED = "ac_compile_masks_tested"
-
-
-class Pattern(enum.Enum):
-    CAUSAL = enum.auto()
-    FULL = enum.auto()
-    OTHER = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class _Use:
 
 
 def drop_needless_masks(module: fx.GraphModule, inputs: Sequence[Any], will_run: bool = True) -> None:
-    """A graph that is only planned is judged by its masks' first and last rows."""
+    """The inputs of a graph that is only planned may have no values."""
     if module.meta.get(_TESTED):
         return
     module.meta[_TESTED] = True
@@ -67,7 +59,7 @@ def drop_needless_masks(module: fx.GraphModule, inputs: Sequence[Any], will_run:
         if not will_run and not all(tensors.is_plain(x) for x in values if isinstance(x, Tensor)):
             continue
         with fakes.unset_fake_temporarily():
-            pattern = recipe.pattern(values, will_run)
+            pattern = recipe.pattern(values)
         guards.add_guard(
             recipe.inputs,
             lambda values, recipe=recipe, pattern=pattern: recipe.pattern(values) is pattern,  # type: ignore[misc]
@@ -121,9 +113,10 @@ class _Recipe:
     """How a mask is made from the graph's inputs, copied out of the graph, which is about to change."""
 
     inputs: list[fx.Node]
+    mask: fx.Node
     steps: list[fx.Node]
-    square: frozenset[fx.Node]
-    """The steps that have the mask's rows and columns."""
+    square: dict[fx.Node, tuple[torch.dtype, torch.device]]
+    """The steps that compute something with the mask's rows and columns."""
     sizes: dict[fx.Node, Any]
     """Symbolic numbers, worked out from the inputs' and not from the tensors that gave them."""
     shape: tuple[Any, Any]
@@ -142,25 +135,29 @@ class _Recipe:
         ]
         known = {symbols.as_sympy(example_of(node)) for node in numbers}
         inputs = [n for n in mask.graph.find_nodes(op="placeholder") if n in needed or n in numbers]
+        # A mask that only sizes decide is worked out on the host, which then need not wait for the device.
+        on_host = all(node in numbers for node in inputs)
         copies: dict[fx.Node, fx.Node] = {}
-        sizes, square = {}, set()
+        sizes, square = {}, {}
         for node in (*inputs, *(n for n in mask.graph.nodes if n in needed and n not in inputs)):
-            if node in inputs or isinstance(example_of(node), torch.SymInt):
+            value = example_of(node)
+            if node in inputs or isinstance(value, torch.SymInt):
                 copies[node] = graph.placeholder(node.name)
             else:
-                copies[node] = graph.create_node(
-                    node.op, node.target, *fx.map_arg((node.args, node.kwargs), copies.get)
-                )
-            if isinstance(example_of(node), torch.SymInt):
-                sizes[copies[node]] = symbols.as_sympy(example_of(node))
-            elif _is_square(node):
-                square.add(copies[node])
+                args, kwargs = fx.map_arg((node.args, node.kwargs), copies.get)
+                copies[node] = graph.create_node(node.op, node.target, args, kwargs)
+                if on_host:
+                    _move_to_host(copies[node])
+                if _is_square(node):
+                    square[copies[node]] = value.dtype, _CPU if on_host else value.device
+            if isinstance(value, torch.SymInt):
+                sizes[copies[node]] = symbols.as_sympy(value)
             steps.append(copies[node])
         if not all(size.free_symbols <= known for size in (*sizes.values(), *shape)):
             return None
-        return cls(inputs, steps, frozenset(square), sizes, shape)  # type: ignore[arg-type]
+        return cls(inputs, copies[mask], steps, square, sizes, shape)  # type: ignore[arg-type]
 
-    def pattern(self, inputs: list[Any], is_thorough: bool = True) -> Pattern:
+    def pattern(self, inputs: list[Any]) -> Pattern:
         values = dict(zip(self.steps, inputs, strict=False))
         numbers = {self.sizes[node]: value for node, value in values.items() if node in self.sizes}
         try:
@@ -169,44 +166,35 @@ class _Recipe:
                     values[node] = int(self.sizes[node].xreplace(numbers))
                 elif node not in self.square:
                     values[node] = _run(node, values)
-            return self._compare(values, is_thorough, *(int(size.xreplace(numbers)) for size in self.shape))
-        except (RuntimeError, IndexError):  # It fails the guards on sizes, which may come later.
+            rows, columns = (int(size.xreplace(numbers)) for size in self.shape)
+            has_diagonal = rows == columns
+            return mask_bounds.pattern_of(self._bounds(values, has_diagonal), rows, has_diagonal)
+        except (RuntimeError, IndexError, ZeroDivisionError):  # The guards on sizes may come later.
             return Pattern.OTHER
 
-    def _compare(self, values: dict[fx.Node, Any], is_thorough: bool, rows: int, columns: int) -> Pattern:
-        at_once = max(LEAST_ROWS, ELEMENTS_AT_ONCE // columns)
-        first = self._rows(values, 0, 1)
-        places = torch.arange(columns, device=first.device)
-        # The first row tells the two apart. The last shows padding or packing, so most stop there.
-        pattern = Pattern.FULL if first.all() else Pattern.CAUSAL
+    def _bounds(self, values: dict[fx.Node, Any], has_diagonal: bool) -> Bounds:
+        known: dict[fx.Node, Bounds] = {}
 
-        def is_plain(start: int, stop: int) -> Tensor:
-            found = self._rows(values, start, stop)
-            return (
-                found.all()
-                if pattern is Pattern.FULL
-                else (found == (places <= places[start:stop, None])).all()
-            )
+        def bounds(argument: Any) -> Bounds:
+            if not isinstance(argument, fx.Node):
+                return Bounds(argument, argument)
+            if argument not in known:
+                known[argument] = mask_bounds.bounds_of(values[argument], has_diagonal)
+            return known[argument]
 
-        if (pattern is Pattern.CAUSAL and rows != columns) or not is_plain(rows - 1, rows):
-            return Pattern.OTHER
-        if not is_thorough:
-            return pattern
-        verdict = is_plain(0, min(at_once, rows))
-        for start in range(at_once, rows, at_once):
-            verdict &= is_plain(start, min(start + at_once, rows))
-        return pattern if verdict else Pattern.OTHER
+        for node, (dtype, device) in self.square.items():
+            if _name(node) in RULES:
+                known[node] = RULES[_name(node)](*map(bounds, node.args))
+            else:
+                known[node] = mask_bounds.cast(bounds(node.args[0]), dtype, device)
+        return bounds(self.mask)
 
-    def _rows(self, whole: dict[fx.Node, Any], start: int, stop: int) -> Tensor:
-        values = {
-            node: x[..., start:stop, :]
-            if isinstance(x, Tensor) and x.dim() > 1 and x.shape[-2] >= max(stop, 2)
-            else x
-            for node, x in whole.items()
-        }
-        for node in (step for step in self.steps if step in self.square and step not in whole):
-            values[node] = _run(node, values) if _name(node) in _POINTWISE else values[node.args[0]]
-        return values[self.steps[-1]]
+
+def _move_to_host(step: fx.Node) -> None:
+    if _name(step) == "to" and len(step.args) > 1 and isinstance(step.args[1], (torch.device, str, int)):
+        step.update_arg(1, _CPU)
+    if "device" in step.kwargs:
+        step.update_kwarg("device", _CPU)
 
 
 def _can_rerun(node: fx.Node, shape: tuple[Any, ...]) -> bool:
@@ -225,7 +213,11 @@ def _can_rerun(node: fx.Node, shape: tuple[Any, ...]) -> bool:
         return is_sliced and [*map(symbols.expression, source.shape)] == [
             *map(symbols.expression, value.shape)
         ]
-    return node.op == "placeholder" or _name(node) in (*_POINTWISE, "expand")
+    if node.op == "placeholder":
+        return True
+    if _name(node) in _CASTS:
+        return mask_bounds.can_cast(example_of(node.args[0]).dtype, value.dtype)
+    return _name(node) in _KEEP_VALUES or (_name(node) in RULES and not node.kwargs)
 
 
 def _is_square(node: object) -> bool:

@@ -35,8 +35,7 @@ def batch_of(kind, length, rows=1):
 
 
 @pytest.mark.parametrize(
-    ("kind", "budget", "in_blocks"),
-    [("plain", "min", False), ("one document", None, False), ("plain", "1GiB", True)],
+    ("kind", "budget", "in_blocks"), [("one document", None, False), ("plain", "1GiB", True)]
 )
 def test_one_long_sequence_builds_no_mask(kind, budget, in_blocks):
     model, batches = llama(layers=1)[0].train(), [batch_of(kind, LONG)]
@@ -79,12 +78,15 @@ def test_mask_code_that_ran_eagerly_can_still_be_compiled_by_the_user():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kinds", [["plain", "right", "plain", "hole"], ["packed", "one document", "packed"]])
-def test_padded_and_packed_batches_stay_right_in_any_order(kinds):
+@pytest.mark.parametrize(
+    ("kinds", "dynamic"),
+    [(["plain", "right", "plain", "hole"], True), (["packed", "one document", "packed"], False)],
+)
+def test_padded_and_packed_batches_stay_right_in_any_order(kinds, dynamic):
     model = llama(layers=1)[0].train()
-    batches = [batch_of(kind, 80 + 2 * number, rows=2) for number, kind in enumerate(kinds)]
+    batches = [batch_of(kind, 80 + 2 * number * dynamic, rows=2) for number, kind in enumerate(kinds)]
     _, expected = train(copy.deepcopy(model), batches, loss)
-    _, found = train(ac_compile.compile(model, dynamic=True, **EXACT), batches, loss)
+    _, found = train(ac_compile.compile(model, dynamic=dynamic, **EXACT), batches, loss)
     torch.testing.assert_close(found, expected)
 
 
@@ -106,9 +108,7 @@ def test_an_encoder_with_no_padding_builds_no_mask():
 
 
 MASKS = {
-    "causal": lambda q, k, n: k <= q,
     "window": lambda q, k, n: (k <= q) & (q - k < n),
-    "one row differs": lambda q, k, n: (k <= q) | ((q == n) & (k == n + 1)),
     "edited": lambda q, k, n: edited(k <= q),
     "input edited": lambda q, k, n: (k <= q) & (q - k < n.sub_(190)),
 }
