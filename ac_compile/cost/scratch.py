@@ -113,6 +113,8 @@ def _probe(call: Call, device: torch.device, _settings: object) -> Probe:
 def _measure_scaled(call: Call, device: torch.device) -> Probe:
     most_bytes, most_flops = LIMITS[device.type]
     small: Call | None = call
+    if sum(layout.span * layout.dtype.itemsize for layout in call.inputs) > most_bytes:
+        small = call.map(_with_narrow_gaps)
     while small and (_footprint(small) > most_bytes or small.flops() > most_flops):
         small = _halved(small)
     while small and has_dummies(small):
@@ -221,6 +223,12 @@ def _with_half(value: Any, size: int) -> Any:
     if isinstance(value, Layout):
         return _resized(value, tuple(_with_half(old, size) for old in value.shape))
     return size // 2 if type(value) is int and value == size else value
+
+
+def _with_narrow_gaps(value: Any) -> Any:
+    """A dummy for a few columns of a huge tensor would else take all the memory between them."""
+    has_gaps = isinstance(value, Layout) and value.span > value.numel
+    return _resized(value, value.shape) if has_gaps else value
 
 
 def _resized(layout: Layout, shape: tuple[int, ...]) -> Layout:

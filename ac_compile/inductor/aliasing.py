@@ -2,7 +2,7 @@
 
 Inductor makes a part in its place in the whole. It may then write a later result over that part, and hand
 the whole's memory out again while the result still lives there, which gives wrong values. Where we call
-Inductor, `compile_inner` refuses that write. Elsewhere only the graph can prevent it: a view is always copied.
+Inductor, `compile_inner` refuses that write. Elsewhere only the graph can: Inductor always copies a view.
 """
 
 from __future__ import annotations
@@ -21,11 +21,15 @@ def pass_parts_as_views(module: fx.GraphModule) -> None:
     for inner in module.modules():
         if not isinstance(inner, fx.GraphModule):
             continue
-        exposed = [(node, part) for node in inner.graph.nodes for part in _parts(node) if _may_be_shared(part)]
+        exposed = [
+            (node, part) for node in inner.graph.nodes for part in _parts(node) if _may_be_shared(part)
+        ]
         for node, part in exposed:
             with inner.graph.inserting_before(node):
                 # Inductor removes `view` and `alias` where they change nothing, but never `permute`.
-                view = inner.graph.call_function(aten.permute.default, (part, [*range(part.meta["val"].dim())]))
+                view = inner.graph.call_function(
+                    aten.permute.default, (part, [*range(part.meta["val"].dim())])
+                )
             view.meta["val"] = part.meta["val"]
             node.replace_input_with(part, view)
         if exposed:

@@ -55,7 +55,12 @@ def pattern_of(mask: Bounds, rows: int, has_diagonal: bool) -> Pattern:
     if not has_diagonal:
         return Pattern.FULL if mask.low.all().tolist() else Pattern.OTHER
     surely, possibly = (each.expand(*each.shape[:-2], rows, 3) for each in mask)
-    facts = surely[..., 1:, 0].all(), surely[..., 1].all(), surely[..., :-1, 2].all(), possibly[..., :-1, 2].any()
+    facts = (
+        surely[..., 1:, 0].all(),
+        surely[..., 1].all(),
+        surely[..., :-1, 2].all(),
+        possibly[..., :-1, 2].any(),
+    )
     sees_earlier, sees_itself, sees_all_later, may_see_later = torch.stack(facts).tolist()
     if not (sees_earlier and sees_itself):
         return Pattern.OTHER

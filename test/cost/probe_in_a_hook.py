@@ -21,7 +21,9 @@ def main():
     _setup_privateuseone_for_python_backend("stand_in")
     kernels = torch.library.Library("aten", "IMPL")
     kernels.impl("empty_strided", empty_strided, "PrivateUse1")
-    kernels.impl("empty.memory_format", lambda shape, **options: empty_strided(shape, (), **options), "PrivateUse1")
+    kernels.impl(
+        "empty.memory_format", lambda shape, **options: empty_strided(shape, (), **options), "PrivateUse1"
+    )
     kernels.impl("fill_.Scalar", lambda x, value: x, "PrivateUse1")
     kernels.impl("as_strided", lambda x, shape, *_: empty_strided(shape, (), x.dtype), "PrivateUse1")
     kernels.impl("neg", torch.empty_like, "PrivateUse1")

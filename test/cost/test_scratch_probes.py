@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ac_compile.cost import scratch
-from ac_compile.cost.calls import Call
+from ac_compile.cost.calls import Call, Layout
 from ac_compile.cost.dummies import has_dummies, with_dummies
 from ac_compile.joint import leaves
 
@@ -143,6 +143,16 @@ def test_nothing_is_indexed_where_a_range_of_sizes_leaves_it_empty(runs):
     empty = call.map(lambda x: replace(x, shape=(0, 8)) if getattr(x, "shape", ()) == (4, 8) else x)
     scratch.probe(empty, CPU)
     assert runs == []
+
+
+def test_a_few_columns_of_a_huge_tensor_get_a_small_dummy(monkeypatch):
+    call = calls_of(lambda: torch.ones(64, 9)[:, :8].sum(0))[-1]
+    wide = call.map(lambda x: replace(x, strides=(2**20, 1)) if isinstance(x, Layout) else x)
+    made = []
+    monkeypatch.setattr(scratch, "with_dummies", lambda call: made.append(with_dummies(call)) or made[-1])
+    scratch.probe(wide, CPU)
+    (columns,) = (ran.args[0] for ran in made)
+    assert not columns.is_contiguous() and columns.untyped_storage().nbytes() < 2 * columns.nbytes
 
 
 @pytest.mark.parametrize(("rows", "can_run"), [(104, True), (40, False)])

@@ -35,7 +35,9 @@ def random_size(rng, depth):
     """An expression, and a function of the two symbols that computes it."""
     if depth == 0:
         number = rng.randint(2, 5)
-        return rng.choice([(A, lambda a, b: a), (B, lambda a, b: b), (sympy.Integer(number), lambda a, b: number)])
+        return rng.choice(
+            [(A, lambda a, b: a), (B, lambda a, b: b), (sympy.Integer(number), lambda a, b: number)]
+        )
     (x, left), (y, right) = (random_size(rng, rng.randrange(depth)) for _ in range(2))
     if y == 0:
         return x, left

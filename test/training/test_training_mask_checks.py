@@ -40,7 +40,9 @@ class RandomMask:
         return node
 
     def call(self, target, *args):
-        node = self.graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args)
+        node = self.graph.create_node(
+            "call_method" if isinstance(target, str) else "call_function", target, args
+        )
         function = getattr(torch.Tensor, target) if isinstance(target, str) else target
         node.meta["example_value"] = function(*fx.map_arg(args, lambda arg: arg.meta["example_value"]))
         return node
@@ -107,7 +109,9 @@ class Kernels(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         if not op.is_view:
-            self.devices.append((result[0] if isinstance(result, tuple) else torch.as_tensor(result)).device.type)
+            self.devices.append(
+                (result[0] if isinstance(result, tuple) else torch.as_tensor(result)).device.type
+            )
         return result
 
 
@@ -130,7 +134,9 @@ def check_of(make_mask, *args, device="cpu", length):
         given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                masks.guards, "add_guard", lambda nodes, holds, _: found.append(lambda: holds([given[n] for n in nodes]))
+                masks.guards,
+                "add_guard",
+                lambda nodes, holds, _: found.append(lambda: holds([given[n] for n in nodes])),
             )
             masks.drop_needless_masks(module, inputs)
         (attention,) = module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
