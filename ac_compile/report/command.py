@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO
 
 import torch
 
@@ -36,13 +37,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         report = _plan(options)
         _deliver(report, options)
     except (ValueError, OSError) as error:
-        print(f"ac-compile: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        _write(sys.stderr, f"ac-compile: {printable(' '.join(str(error).split()))}\n")
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception:  # Python's own exit code for this would read as "does not fit".
-        traceback.print_exc()
+        _write(sys.stderr, traceback.format_exc())
         return FAULT
+    finally:
+        # What others wrote, such as the help, would else meet a closed pipe as the interpreter ends.
+        for stream in (sys.stdout, sys.stderr):
+            _write(stream, "")
     return FITS if report.fits else DOES_NOT_FIT
 
 
@@ -112,7 +117,7 @@ def _progress(quiet: bool) -> Progress:
 
     def show(stage: str) -> None:
         if not quiet:
-            print(f"[{time.monotonic() - start:3.0f} s] {stage}", file=sys.stderr, flush=True)
+            _write(sys.stderr, f"[{time.monotonic() - start:3.0f} s] {stage}\n")
 
     return show
 
@@ -125,5 +130,17 @@ def _deliver(report: Report, options: argparse.Namespace) -> None:
         if options.json:
             report.to_json(options.json)
     finally:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(str(report).encode(encoding, "backslashreplace").decode(encoding))
+        _write(sys.stdout, f"{report}\n")
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    """A reader that has had enough, as `head` has, is no error: the rest is thrown away."""
+    if stream is None:
+        return
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())

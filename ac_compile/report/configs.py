@@ -10,16 +10,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..plan import format_bytes
 from .adapters import Tuning
+from .config_limits import MOST_FILE_BYTES, PastLimit, check_numbers
 
 USE_A_FUNCTION = "Write a function that returns the model and its inputs, and pass package.module:function."
-# Each is about ten times what the largest published models have. A zero may mean that a part is left out.
-LIMITS = (
-    (re.compile(r"num_hidden_layers|n_layers?|(num_)?((en|de)coder_)?layers"), 1, 1024),
-    (re.compile(r"hidden_size|d_model|n_embd|vocab_size"), 1, 2**22),
-    (re.compile(r"intermediate_size|num_attention_heads|num_key_value_heads|head_dim|n_head"), 1, 2**20),
-    (re.compile(r"(num_(local_)?|n_routed_)experts"), 0, 2**13),
-)
 
 
 def read_config(place: str) -> Any:
@@ -91,8 +86,13 @@ def _check_place(place: str) -> None:
 
 
 def _read_file(place: str) -> object:
+    path = Path(place, "config.json") if os.path.isdir(place) else Path(place)
+    with path.open("rb") as file:
+        text = file.read(MOST_FILE_BYTES + 1)
+    if len(text) > MOST_FILE_BYTES:
+        raise _refusal(place, f"it is larger than {format_bytes(MOST_FILE_BYTES)}.")
     try:
-        return json.loads((Path(place, "config.json") if os.path.isdir(place) else Path(place)).read_bytes())
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise _refusal(place, f"it is not a valid JSON file: {one_line(error)}") from error
 
@@ -100,17 +100,22 @@ def _read_file(place: str) -> object:
 def _checked(place: str, fields: object) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise _refusal(place, f"it holds a {type(fields).__name__}, and not an object.")
+    try:
+        check_numbers(fields)
+    except PastLimit as error:
+        raise ValueError(f"Cannot read the config of {place!r}: {error}") from None
+    _check_architectures(place, fields)
+    return fields
+
+
+def _check_architectures(place: str, fields: dict[str, Any]) -> None:
     names = fields.get("architectures") or []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         listed = json.dumps([names if isinstance(names, str) else "LlamaForCausalLM"])
         raise _refusal(place, f"architectures is {names!r}, and not a list of names.", f"Write {listed}.")
     for key, value in fields.items():
         if isinstance(value, dict) and key.endswith("_config"):
-            _checked(place, value)
-        for pattern, least, most in LIMITS:
-            if pattern.fullmatch(key) and isinstance(value, int | float) and not least <= value <= most:
-                raise _refusal(place, f"{key} is {value}.", f"Give a number from {least} to {most:,}.")
-    return fields
+            _check_architectures(place, value)
 
 
 def _check_kind(place: str, fields: dict[str, Any], known: list[str]) -> None:

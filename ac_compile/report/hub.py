@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .capture import Example
+from .config_limits import PastLimit, building_within_limits
 from .configs import USE_A_FUNCTION, one_line, quantization_of, read_config
 from .subject import Subject, Wanted
 
@@ -43,8 +44,10 @@ def from_transformers(spec: str, wanted: Wanted) -> Subject:
     quantization, caveats = quantization_of(config)
     config.use_cache = config.get_text_config().use_cache = False
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), building_within_limits(config.to_dict()):
             model = kind._from_config(config, dtype=dtype).train()
+    except PastLimit as error:
+        raise ValueError(f"{kind.__name__} cannot be built from {spec!r}: {error}") from None
     except Exception as error:
         raise ValueError(f"{kind.__name__} cannot be built from {spec!r}: {one_line(error)}") from error
     inputs, size = (

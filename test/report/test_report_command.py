@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -7,8 +8,9 @@ from importlib.metadata import entry_points
 import pytest
 import torch
 from report_models import BATCH, HIDDEN, LLAMA, WIDTH, write_config
+from transformers import AutoConfig
 
-from ac_compile.report import command, hub
+from ac_compile.report import command, config_limits, hub
 from ac_compile.report.configs import read_config
 from ac_compile.report.options import parser
 from ac_compile.report.subject import Wanted
@@ -152,6 +154,12 @@ def test_bad_input_gets_one_line(capsys, words, message):
         ('{"model_type": ["llama"]}', "['llama'] is not known"),
         ('{"model_type": "llama", "num_hidden_layers": -3}', "num_hidden_layers is -3. Give a number from 1"),
         ('{"model_type": "gpt2", "n_layer": 1000000}', "n_layer is 1000000"),
+        ('{"model_type": "resnet", "depths": [3, 1000000]}', "depths[1] is 1000000. Give a number from 0 to"),
+        ('{"model_type": "gptj", "max_position_embeddings": 1000000000000}', "embeddings is 1000000000000"),
+        ('{"model_type": "bert", "num_labels": 1e9}', "num_labels is 1000000000.0"),
+        ('{"model_type": "bert", "a": [{"b": {"c": [[-99999999999]]}}]}', "a[0].b.c[0][0] is -99999999999"),
+        pytest.param(json.dumps({"depths": [1] * 300_000}), "depths has 300,000 entries", id="long"),
+        pytest.param('{"a": ' * 99 + "0" + "}" * 99, "is nested 33 deep", id="deep"),
         ('{"model_type": "llava", "text_config": {"vocab_size": 0}}', "vocab_size is 0"),
         ('{"model_type": "llama", "architectures": "LlamaForCausalLM"}', 'Write ["LlamaForCausalLM"]'),
         ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
@@ -165,6 +173,47 @@ def test_bad_input_gets_one_line(capsys, words, message):
 def test_a_config_that_cannot_be_used_gets_one_line(capsys, tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     assert message in refusal(capsys, "config.json")
+
+
+@pytest.mark.parametrize(
+    ("fields", "limit", "message"),
+    [
+        ({"model_type": "albert", "inner_group_num": 10**6}, "MOST_REGISTERED", "inner_group_num is 1000000"),
+        ({"model_type": "levit", "image_size": 2**14}, "MOST_CALLS", "image_size is 16384"),
+    ],
+)
+def test_a_model_that_takes_for_ever_to_build_is_stopped(
+    capsys, tmp_path, monkeypatch, fields, limit, message
+):
+    monkeypatch.setattr(config_limits, limit, getattr(config_limits, limit) // 32)
+    assert message in refusal(capsys, write_config(tmp_path, **fields))
+    assert sys.getprofile() is None
+    torch.nn.Sequential(torch.nn.Identity())  # A hook that was left behind would raise.
+
+
+def test_the_configs_of_large_published_models_are_within_the_limits():
+    kinds = "llama4", "deepseek_v3", "qwen2_5_vl", "gemma3n", "doge", "mamba2", "switch_transformers", "swin"
+    for kind in kinds:
+        config_limits.check_numbers(json.loads(AutoConfig.for_model(kind).to_json_string(use_diff=False)))
+    config_limits.check_numbers(
+        {
+            "max_position_embeddings": 10 * 2**20,
+            "rope_parameters": {"rope_theta": 10**9},
+            "tokenizer_model_max_length": 10**30,
+            "label2id": {"layers": 21_000},
+            "no_rope_layers": [1, 0],
+        }
+    )
+
+
+@pytest.mark.parametrize("closed", ["stdout", "stderr"])
+def test_a_reader_that_has_gone_changes_nothing_else(plan, monkeypatch, closed):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:  # Closing it flushes, as exiting does.
+        patch.setattr(sys, closed, pipe)
+        code, data, printed = plan(ONE_BLOCK)
+    assert code == 0 and data["fits"] and "ac-compile:" not in printed.err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
