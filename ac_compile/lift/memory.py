@@ -145,7 +145,7 @@ def _flex_scratch(node: fx.Node, call: Call) -> int:
 
 
 def _most_bytes(tensor: torch.Tensor, sizes: Sizes) -> int:
-    elements = max(math.prod(map(sizes.most, tensor.shape)), Layout.of(tensor, sizes).span)
+    elements = max(sizes.most_elements(tensor.shape), Layout.of(tensor, sizes).span)
     if tensor.layout == torch.strided:
         elements += sizes(tensor.storage_offset())
     return elements * tensor.dtype.itemsize

@@ -106,3 +106,15 @@ def test_a_plan_holds_at_each_size_that_its_graph_accepts(function):
             found = torch.autograd.grad(run(*args), w)
         torch.testing.assert_close(found, torch.autograd.grad(function(*args), w))
         assert measure_peak(lambda args=args: torch.autograd.grad(run(*args), w)) <= plans[0].peak
+
+
+def test_a_reshape_by_another_tensors_size_is_not_counted_as_both_at_their_largest():
+    def in_groups(x, groups, w):
+        return (x @ w).reshape(groups.shape[0], -1, 8).sin().cos().sum()
+
+    run = torch.compile(in_groups, backend=ac_compile.backend("min", compiler="aot_eager"), dynamic=True)
+    args = torch.randn(1024, 8), torch.randn(256), leaf(8, 8)
+    with ac_compile.record_plans() as plans:
+        run(*args)
+    measured = measure_peak(lambda: torch.autograd.grad(run(*args), args[-1]))
+    assert measured <= plans[0].peak <= 1.25 * measured
