@@ -14,6 +14,7 @@ import sys
 
 from torch import UntypedStorage
 
+from ._torch.dispatch import runs_uncompiled
 from ._torch.tensors import address_of, end_copy_on_write, lazy_clone, sum_of_words
 from .foreign import is_own
 
@@ -45,6 +46,7 @@ class Seal:
         end_copy_on_write(self.storage)
         return Contents.UNCHANGED
 
+    @runs_uncompiled
     def __del__(self) -> None:
         if self._clone is not None and not sys.is_finalizing():
             self.lift()

@@ -67,7 +67,8 @@ class Lowering:
                 with uncached():
                     run = self._compile(module, inputs)
         code = heard[-1]
-        return replace(code, run=keeping_inputs(run, code.reread, code.written))
+        has_cuda_graphs = self.setup.target.fused and calling.uses_cuda_graphs(self.setup.options)
+        return replace(code, run=keeping_inputs(run, code.reread, code.written, has_cuda_graphs))
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         given = module.graph.find_nodes(op="placeholder")

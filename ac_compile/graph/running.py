@@ -18,7 +18,7 @@ from ..eager import dispatch, saved, snapshot, tensors
 
 
 def keeping_inputs(
-    run: Callable[..., Any], reread: Mapping[int, int], written: Collection[int]
+    run: Callable[..., Any], reread: Mapping[int, int], written: Collection[int], has_cuda_graphs: bool
 ) -> Callable[..., Any]:
     """`reread` and `written` are as in `Code`."""
 
@@ -29,7 +29,7 @@ def keeping_inputs(
                 snapshot.preserve(args[place], for_autograd=False)
             if not (reread or snapshot.are_any_sealed()) or not dispatch.can_hook_saved_tensors():
                 return run(*args)
-            packer = _Packer(reread, args)
+            packer = _Packer(reread, args, has_cuda_graphs)
             try:
                 with torch.autograd.graph.saved_tensors_hooks(packer.pack, _unpack):
                     return run(*args)
@@ -42,16 +42,17 @@ def keeping_inputs(
 class _Packer:
     """Autograd calls it with each saved tensor in turn. Hooks that were there before still get theirs."""
 
-    def __init__(self, reread: Mapping[int, int], args: Sequence[Any]) -> None:
+    def __init__(self, reread: Mapping[int, int], args: Sequence[Any], has_cuda_graphs: bool) -> None:
         self._reread, self._slots = reread, itertools.count()
         self._outer = dispatch.saved_tensor_hooks()
         self._packed: dict[int, _PackedOnce] = {}
-        computed = (arg for arg in args if getattr(arg, "grad_fn", None)) if self._outer else ()
+        # A snapshot would hold what those hooks mean to free, and CUDA graphs manage such memory themselves.
+        are_left_alone = self._outer is not None or has_cuda_graphs
+        computed = (arg for arg in args if getattr(arg, "grad_fn", None)) if are_left_alone else ()
         self._activations = {id(p.untyped_storage()) for arg in computed for p in tensors.plain_parts(arg)}
 
     def pack(self, tensor: Tensor) -> saved.Saved:
         slot = next(self._slots)
-        # Whoever set hooks wants activations freed, and a snapshot would hold them.
         is_reread = slot in self._reread and tensors.is_plain(tensor)
         if is_reread and id(tensor.untyped_storage()) not in self._activations:
             return snapshot.value_for_replay(tensor)

@@ -15,6 +15,7 @@ from torch import nn
 
 from ..eager import dispatch, generators
 from ..graph import handling_eager_checkpoints, with_own_cache
+from ..inductor import calling
 from ._torch import dynamo, logs, watching
 from .frames import seeing_whole_graphs
 from .huggingface import Layers, keep_switches_untraced

@@ -42,7 +42,7 @@ class Functions:
 
     def dry_run(self, survey: Survey) -> bool:
         """Runs each backward on zeros, and says if there was one. It may spoil the step, so refuse that."""
-        nodes = {event: node for event in survey.events if (node := event.node()) is not None}
+        nodes = {event: node for event in survey.events if _is_the_users(node := event.node())}
         states = generators.states_for([survey.device])
         with generators.rewound(states), snapshot.watched, torch.no_grad():
             snapshot.unseal_all()
@@ -59,6 +59,11 @@ class Functions:
     def _note(self, event: Event, kind: type, inner: Survey) -> None:
         event.backward = max(forward_peak(each, inner.device) for each in inner.events)
         self.appetites[kind] = event.backward / max(forward_peak(event, inner.device) - event.before, 1)
+
+
+def _is_the_users(node: Any) -> bool:
+    """torch's own Functions drive FSDP and DDP, whose state a dry run would change."""
+    return node is not None and not watching.module_of_function(node).startswith("torch.")
 
 
 def _forbid_effects(

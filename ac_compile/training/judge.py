@@ -159,20 +159,24 @@ class Judge:
         """Its floor has to hold, both for what is guessed of custom Functions and for what they do take."""
         step = opened.step
         assert step.survey is not None
-        if opened.footprint is None:
-            self._assess(opened)
-        found = [(step.outcome, opened.footprint)]
+        found = [(step.outcome, opened.footprint or (opened.served_by and opened.served_by.footprint))]
         if self.on_miss == "raise" and opened.is_running and self._functions.dry_run(step.survey):
             self._assess(opened)
             found.append((step.outcome, opened.footprint))
         ran, footprint = max(((a, f) for a, f in found if a and f), key=lambda pair: pair[0].peak)
         return ran.refusal(limit, partial(eager_tensors, footprint, step.repeated))
 
-    def vet(self, allowance: Allowance | None, call: GraphCall, code: Code, footprint: Footprint) -> None:
-        around = footprint.surroundings()
+    def vet(
+        self, reference: Callable[[], OpenStep | None], call: GraphCall, code: Code, footprint: Footprint
+    ) -> None:
+        """Before a graph that is the whole step runs."""
+        opened = reference()
+        assert opened is not None
+        around, allowance = footprint.surroundings(), opened.allowance
         limit = limit_of(self.budget, [call], around, allowance.limit if allowance else 0)
         if not self.admits(ran := Assignment.of([call], [code], around, limit), allowance):
             self.refuse(ran.refusal(limit, partial(eager_tensors, footprint, ())))
+            opened.is_over = True
 
     def vet_routes(self, routes: list[Route], allowance: Allowance | None) -> None:
         """Refuses a step before it runs, if every way that it might go is known not to fit."""

@@ -115,12 +115,12 @@ class TrainingRun:
         if not covering:  # A share is not known in bytes yet, and comes to nothing here.
             limit = self.budget.in_bytes(lambda: 0, lambda: 0, allowance.safe if allowance else 0)
             step.reprieve = Reprieve((limit or 0) // AMPLE)
-        step.vet = partial(self._judge.vet, allowance) if may_refuse else None
         step.foretell = partial(self._foretell, routes, inputs.sizes, device)
         if not self.budget.lowest:
             step.limit_of = lambda calls, around: limit_of(self.budget, calls, around, _free(allowance))
         step.on_rerun = partial(self._judge.check_rerun, weakref.ref(step))
         self._open.append(opened := OpenStep(step, routes, inputs.sizes, allowance))
+        step.vet = partial(self._judge.vet, weakref.ref(opened)) if may_refuse else None
         return opened
 
     def _forecast(self, routes: Routes, sizes: tuple[int, ...]) -> tuple[list[Route], Allowance | None]:

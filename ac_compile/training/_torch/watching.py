@@ -103,6 +103,10 @@ def is_accumulating_into_a_parameter() -> bool:
     return isinstance(getattr(torch._C._current_autograd_node(), "variable", None), torch.nn.Parameter)
 
 
+def module_of_function(node: Any) -> str:
+    return node._forward_cls.__module__
+
+
 def zero_gradients_for(node: Any) -> list[torch.Tensor]:
     """One for each output of a custom Function."""
     return [
