@@ -4,9 +4,10 @@ PYTHON ?= python3
 VENV ?= $(if $(filter 2.13.0,$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PYTEST := $(BIN)/python -m pytest -n 2
+# Each worker keeps to its own files, whose tests share compilations, until it can take from the other's.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-quick test-cuda gpu-report lint bench fuzz clean
+.PHONY: demo test test-quick test-assumptions test-cuda gpu-report lint bench fuzz torch clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py
@@ -17,6 +18,9 @@ test: $(READY)
 
 test-quick: $(READY)
 	$(PYTEST) -m "not slow"
+
+test-assumptions: $(READY)
+	$(PYTEST) -m assumption
 
 test-cuda: $(READY)
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('test-cuda needs a GPU, and torch sees none.')"
@@ -52,8 +56,12 @@ fuzz: $(READY)
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info ac_compile/planner/*.so
 
-$(READY): pyproject.toml $(wildcard ac_compile/planner/native/*)
+# It builds nothing in this folder, so CI can run it for several versions at once.
+torch:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==$(TORCH)
+
+$(READY): pyproject.toml $(wildcard ac_compile/planner/native/*)
+	$(MAKE) torch
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@

@@ -1,6 +1,7 @@
 """The property that every random program must have under any budget."""
 
 import warnings
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -10,6 +11,7 @@ from programs import differences, no_region, observe, torch_region
 
 import ac_compile
 from ac_compile.planner import search
+from ac_compile.report import growth
 from ac_compile.testing import measure_peak
 
 budgets = st.one_of(st.just("min"), st.none(), st.integers(35, 100).map("{}%".format))
@@ -21,9 +23,20 @@ def quick(examples, **more):
     )
 
 
+@contextmanager
 def brief_search():
     """Any schedule must be right, so a brief search tests as much as a long one."""
-    return mock.patch.multiple(search, MOST_SMALL_MOVES=10_000, MOVES_PER_OP=50)
+    with (
+        mock.patch.multiple(search, MOST_SMALL_MOVES=10_000, MOVES_PER_OP=50),
+        mock.patch.object(growth, "MOVES", 15_000),
+    ):
+        yield
+
+
+def run_briefly(function, *args):
+    """For work that is sent to another process."""
+    with brief_search():
+        return function(*args)
 
 
 def check(statements, budget, tagged=True, device="cpu"):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import batch_programs
 import pytest
 import torch
@@ -12,6 +14,10 @@ from ac_compile.lift import facts
 from ac_compile.lift.facts import Facts
 from ac_compile.tiling import early
 from ac_compile.tiling.region import Region
+
+# Drawn at large, it takes dozens of programs to reach the faults that these show.
+WIDE_REGIONS = batch_programs.Case((("wide",),) * 5, "values", None)
+EMPTY_MASKS = batch_programs.lowest_cases.map(lambda case: replace(case, end="empty mask"))
 
 
 def test_any_program_under_any_budget_trains_bitwise_like_eager(device):
@@ -74,6 +80,10 @@ def test_any_program_on_a_batch_keeps_to_eagers_gradients_and_to_its_plan(compil
     assert any(plan.tiled for plan in plans)
 
 
+def test_the_program_that_shows_lost_edges_passes_with_them():
+    batch_programs.check(WIDE_REGIONS)
+
+
 def growing_past_the_shortest_rows(grow):
     return lambda region, *args, least_rows=None, **kwargs: grow(region, *args, **kwargs)
 
@@ -85,7 +95,13 @@ def scaling_zeros_too(builder, gradient, factor):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "cases", "complaint"),
     [
-        (facts, "region_edges", lambda *_: set(), batch_programs.chained_cases, "far above eager's"),
+        (
+            facts,
+            "region_edges",
+            lambda *_: set(),
+            st.just(WIDE_REGIONS),
+            "far above eager's",
+        ),
         (
             Region,
             "grow",
@@ -93,7 +109,13 @@ def scaling_zeros_too(builder, gradient, factor):
             batch_programs.lowest_cases,
             "grad|shape|size",
         ),
-        (early, "_times", scaling_zeros_too, batch_programs.lowest_cases, "grad is not eager's"),
+        (
+            early,
+            "_times",
+            scaling_zeros_too,
+            EMPTY_MASKS,
+            "grad is not eager's",
+        ),
     ],
     ids=["regions lose their edges", "tiles outnumber a slice's rows", "zero times infinity"],
 )

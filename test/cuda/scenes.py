@@ -1,5 +1,6 @@
 """What is rehearsed. Each function runs in the process that `backstage` starts, and returns plain data."""
 
+import gc
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -64,14 +65,14 @@ def llama(batch=16, length=4096, vocabulary=4096, layers=2):
     return Loss(transformers.LlamaForCausalLM(config)), (_tokens(batch, length), _tokens(batch, length))
 
 
-def padded_llama():
-    model, batch = llama()
+def padded_llama(layers=2):
+    model, batch = llama(layers=layers)
     return model, (*batch, _tokens(*batch[0].shape))
 
 
-def long_llama():
+def long_llama(layers=2):
     """One row, whose logits are most of the peak."""
-    return llama(batch=1, length=32768, vocabulary=128256)
+    return llama(batch=1, length=32768, vocabulary=128256, layers=layers)
 
 
 def llama_8b():
@@ -131,6 +132,8 @@ class Outcome:
 
 def train(build, attention="flash", budget="50%", entry="backend"):
     torch.compiler.reset()
+    gc.collect()
+    gc.freeze()  # Or each count of a peak would walk all that is loaded.
     stage.attention = attention
     stage.sources.clear()
     stage.tally.operators.clear()

@@ -28,6 +28,7 @@ def teraflops(call, card="h100"):
     return call.flops() / compute_seconds(call, find_hardware(card).profile, draws=False) / 1e12
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize(
     ("card", "full", "tf32", "half", "terabytes"),
     [
@@ -110,6 +111,7 @@ def test_what_cudnn_takes_in_a_threads_first_call_counts(benchmark, expected, mo
     assert scratch._measure(product(4), GPU).scratch == pytest.approx(expected, abs=32)
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize(
     ("sides", "is_padded"),
     [

@@ -6,6 +6,7 @@ import backstage
 import pytest
 import scenes
 import torch
+from properties import run_briefly
 
 pytest.importorskip("triton")
 pytestmark = [
@@ -29,10 +30,11 @@ def check_peak(outcome):
     ("model", "attention", "entry"),
     [
         (scenes.llama, "flash", "compile"),
-        (scenes.padded_llama, "cudnn", "backend"),
+        (partial(scenes.padded_llama, layers=1), "cudnn", "backend"),
         (scenes.resnet, None, "backend"),
         (scenes.unet, None, "backend"),
     ],
+    ids=["llama", "padded llama", "resnet", "unet"],
 )
 def test_half_the_peak_is_met_by_the_second_attempt(rehearse, model, attention, entry):
     outcome = rehearse(scenes.train, model, attention, entry=entry)
@@ -45,7 +47,7 @@ def test_half_the_peak_is_met_by_the_second_attempt(rehearse, model, attention, 
 
 def test_a_padded_head_with_dropout_before_it_is_tiled_with_no_trial_on_the_device(rehearse):
     """The stand-in has no memory, so a trial of the padding would raise."""
-    outcome = rehearse(scenes.train, scenes.gpt2, "efficient")
+    outcome = rehearse(scenes.train, partial(scenes.gpt2, layers=1), "efficient")
     check_peak(outcome)
     assert outcome.plan.peak <= outcome.plan.budget and outcome.attempts <= 2
     assert any("50257" in text for text in outcome.plan.tiled)
@@ -54,13 +56,13 @@ def test_a_padded_head_with_dropout_before_it_is_tiled_with_no_trial_on_the_devi
 
 
 def test_attentions_dropout_can_be_replayed_in_the_pass_that_drew_it(rehearse):
-    outcome = rehearse(scenes.train, partial(scenes.gpt2, layers=1), "efficient", "min")
+    outcome = rehearse(run_briefly, scenes.train, partial(scenes.gpt2, layers=1), "efficient", "min")
     check_peak(outcome)
     assert any("attention" in tensor.op for tensor in outcome.plan.recomputed)
 
 
 def test_the_loss_of_one_long_row_is_tiled_and_its_mask_left_to_flash_attention(rehearse):
-    outcome = rehearse(scenes.train, scenes.long_llama, "flash", entry="compile")
+    outcome = rehearse(scenes.train, partial(scenes.long_llama, layers=1), "flash", entry="compile")
     check_peak(outcome)
     assert outcome.plan.peak <= outcome.plan.budget and outcome.attempts <= 2
     assert any("128256] in" in text for text in outcome.plan.tiled)
@@ -80,12 +82,12 @@ def test_a_fault_that_only_the_gpus_graph_has_is_caught(rehearse):
 
 @pytest.mark.filterwarnings("ignore:.*Disabling autocast")
 @pytest.mark.parametrize("is_autocast", [False, True])
-def test_explain_takes_the_gpus_own_graph_and_the_cpus_is_near_it(rehearse, is_autocast):
-    own, is_cudas = rehearse(scenes.explain_llama, is_autocast)
+def test_explain_takes_the_gpus_own_graph_and_the_cpus_is_near_it(rehearse, is_autocast, briefly):
+    own, is_cudas = rehearse(run_briefly, scenes.explain_llama, is_autocast)
     assert is_cudas and scenes.explain_llama(is_autocast) == (pytest.approx(own, rel=0.05), False)
 
 
 @pytest.mark.parametrize("is_closure", [False, True])
 def test_explain_moves_a_model_to_the_gpu_where_it_can(rehearse, is_closure):
-    peak, is_cudas = rehearse(scenes.explain_on_the_host, is_closure)
+    peak, is_cudas = rehearse(run_briefly, scenes.explain_on_the_host, is_closure)
     assert peak > 0 and is_cudas != is_closure

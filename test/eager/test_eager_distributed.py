@@ -106,6 +106,7 @@ def check_on_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.assumption
 @pytest.mark.slow
 def test_training_is_unchanged(tmp_path, monkeypatch):
     if "lo" in dict(socket.if_nameindex()).values():

@@ -8,6 +8,8 @@ from torch.utils.dlpack import to_dlpack
 
 import ac_compile
 
+pytestmark = pytest.mark.assumption
+
 
 def refilled(share):
     """`share` gives an array, and a function that reads it as a tensor."""

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 import ac_compile
 
+pytestmark = pytest.mark.assumption
 PROGRAMS = []
 EFFECTS = []
 

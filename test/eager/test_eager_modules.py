@@ -11,6 +11,8 @@ from torch import nn
 
 from ac_compile import checkpoint_module
 
+pytestmark = pytest.mark.assumption
+
 
 class Block(nn.Linear):
     def __init__(self):

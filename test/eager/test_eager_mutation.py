@@ -7,6 +7,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from ac_compile import allow_mutation_on_saved_tensors, recompute
 
+pytestmark = pytest.mark.assumption
+
 
 @torch.library.custom_op("eager_test::clear_both_", mutates_args=("a", "b"))
 def clear_both_(a: torch.Tensor, b: torch.Tensor) -> None:

@@ -6,6 +6,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ac_compile import checkpoint, list_operators, recompute
 
+pytestmark = pytest.mark.assumption
 aten = torch.ops.aten
 
 

@@ -11,6 +11,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import ac_compile
 from ac_compile import recompute
 
+pytestmark = pytest.mark.assumption
+
 
 def chain(x, length, op=torch.sin):
     for _ in range(length):

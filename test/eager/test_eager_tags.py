@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 import ac_compile
 
+pytestmark = pytest.mark.assumption
 aten = torch.ops.aten
 
 

@@ -22,6 +22,8 @@ from ac_compile.inductor._torch import calling as inductor
 from ac_compile.testing import assert_matches_eager, measure_peak
 from ac_compile.versions import require_supported
 
+pytestmark = pytest.mark.usefixtures("briefly")
+
 
 def eager_backend(budget=None, **options):
     return ac_compile.backend(budget, compiler="aot_eager", **options)
@@ -84,6 +86,7 @@ def test_the_registered_backend_refuses_bad_options(options, message):
         torch.compile(torch.sin, backend="ac_compile", options=options)(leaf(3))
 
 
+@pytest.mark.assumption
 def test_the_registered_backend_takes_our_arguments_as_options():
     options = {"budget": "60%", "compiler": "aot_eager"}
     plan, peak = plan_and_peak(Blocks(), "ac_compile", torch.randn(512, 16), options=options)
@@ -91,6 +94,8 @@ def test_the_registered_backend_takes_our_arguments_as_options():
     assert peak <= plan.budget
 
 
+@pytest.mark.assumption
+@pytest.mark.full_search
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_the_budget_holds_and_the_plan_knows_its_peak(device, compiler):
     model, x = Blocks(depth=6, dropout=0.1).to(device), torch.randn(1024, 16, device=device)
@@ -155,6 +160,7 @@ def test_a_bare_partitioner_holds_its_budget():
     assert peak <= plan.budget
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_inference_and_graphs_with_nothing_to_save_pass_through(compiler):
     with ac_compile.record_plans() as plans, torch.no_grad():
@@ -204,6 +210,7 @@ def test_inductor_does_not_hoist_the_repeats_of_shared_blocks():
     assert measure_peak(train_step, run, model, x) <= measure_peak(train_step, two_passes, model, x)
 
 
+@pytest.mark.full_search
 @pytest.mark.slow
 def test_a_plan_that_inductor_overshoots_is_made_again(monkeypatch):
     from ac_compile.lift.memory import Ruler
@@ -219,6 +226,7 @@ def test_a_plan_that_inductor_overshoots_is_made_again(monkeypatch):
     assert peak <= plan.peak <= 1_400_000
 
 
+@pytest.mark.assumption
 @pytest.mark.slow
 class TestCaches:
     def compiled_plan(self, backend, **options):

@@ -10,6 +10,7 @@ import ac_compile
 from ac_compile.joint import Sizes
 from ac_compile.testing import measure_peak
 
+pytestmark = pytest.mark.usefixtures("briefly")
 ROWS, WIDTH, EXPERTS = 512, 32, 6
 
 
@@ -48,6 +49,7 @@ def experts():
     return [(torch.randn(EXPERTS, *shape) / 8).requires_grad_() for shape in [(WIDTH, 64), (64, WIDTH)]]
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_the_parts_of_a_split_add_up_to_the_whole(compiler):
     x, weights = torch.randn(ROWS, WIDTH), experts()
@@ -80,6 +82,7 @@ SELECTIONS = {
 }
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("rows", [40, 6000], ids=["below 4096", "above"])
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_a_selection_is_no_longer_than_its_dynamic_source(name, rows):

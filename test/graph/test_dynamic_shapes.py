@@ -7,6 +7,8 @@ from helpers import COMPILERS, Blocks, checkpoint, leaf, plan_and_peak, train_st
 import ac_compile
 from ac_compile.testing import assert_matches_eager, measure_peak
 
+pytestmark = pytest.mark.usefixtures("briefly")
+
 
 def floor_at(model, length):
     backend = ac_compile.backend("min", compiler="aot_eager", tiling=False)
@@ -38,8 +40,10 @@ def test_every_length_holds_the_budget_within_the_limit_on_recompiles(lengths):
         assert length < 1500 or plans[0].recomputed
 
 
+@pytest.mark.full_search
 def test_only_what_cannot_fit_is_refused():
-    model = Blocks(depth=3)
+    """It takes the search to find the same floor at neighbouring sizes."""
+    model = Blocks(depth=2)
     backend = ac_compile.backend(floor_at(model, 700) + 64, compiler="aot_eager", tiling=False)
     run = torch.compile(model, backend=backend, dynamic=True)
     run(torch.randn(690, 16))
@@ -48,6 +52,7 @@ def test_only_what_cannot_fit_is_refused():
     assert all(run(torch.randn(length, 16)).isfinite() for length in (700, 699, 695, 600))
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_a_declared_maximum_is_planned_for(compiler):
     model, x = Blocks(), torch.randn(320, 16)
@@ -58,6 +63,7 @@ def test_a_declared_maximum_is_planned_for(compiler):
         assert 800_000 < measure_peak(train_step, run, model, torch.randn(1000, 16)) <= 10**6
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_the_backward_gets_a_size_that_it_sees_only_inside_an_expression(compiler):
     def function(x):

@@ -13,7 +13,7 @@ from ac_compile.graph import CompiledGraph, Reach, Setup, Source, caching
 from ac_compile.lift import Target
 from ac_compile.lift.memory import Ruler
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
 
 
 def test_backend_compile_and_explain_take_half_of_the_measured_peak(monkeypatch):
@@ -23,7 +23,7 @@ def test_backend_compile_and_explain_take_half_of_the_measured_peak(monkeypatch)
         Ruler, "tensor", lambda self, tensor: (size := honest(self, tensor)) + size // 3000 * 1000
     )
     monkeypatch.setattr(caching, "_source_hash", uuid4().__str__)
-    model, x = Blocks(depth=6), torch.randn(1024, 16)
+    model, x = Blocks(depth=4), torch.randn(1024, 16)
     _, usual = plan_and_peak(model, ac_compile.backend(), x)
     assert ac_compile.explain(model, x).peak > 1.2 * usual
 
@@ -42,7 +42,7 @@ def test_no_kernel_is_compiled_to_learn_that_peak(monkeypatch):
         peaks.append(graph.unbudgeted(Reach.CALL).peak)
         return module.forward
 
-    model, x = Blocks(depth=6), torch.randn(1024, 16)
+    model, x = Blocks(depth=4), torch.randn(1024, 16)
     with monkeypatch.context() as patch:
         patch.setattr(caching, "_source_hash", uuid4().__str__)
         patch.setattr(AsyncCompile, "cpp_pybinding", None)

@@ -17,6 +17,8 @@ from ac_compile.graph.limits import Cost
 from ac_compile.graph.lowering import Lowering
 from ac_compile.testing import measure_peak
 
+pytestmark = pytest.mark.usefixtures("briefly")
+
 
 class Regressor(nn.Module):
     def __init__(self, breaks=False):
@@ -61,6 +63,7 @@ def traced(monkeypatch):
     return seen
 
 
+@pytest.mark.assumption
 @pytest.mark.slow
 def test_code_for_one_length_serves_others_with_their_own_peaks(traced):
     model = Regressor()

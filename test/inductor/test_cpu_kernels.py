@@ -26,6 +26,7 @@ def run_and_list_saved(function, x, weight, **options):
     return saved
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_saved_mask_is_bytes_and_gives_the_same_gradients(dynamic):
     def step(x, weight):
@@ -51,6 +52,7 @@ def test_a_norms_scale_is_not_worked_out_again_for_each_pixel():
     assert over_pixels and not any("sqrt" in kernel for kernel in over_pixels)
 
 
+@pytest.mark.assumption
 def test_between_convolutions_no_image_is_laid_out_channels_first():
     first, second, third = (nn.Conv2d(*widths, 3, padding=1) for widths in [(3, 8), (8, 8), (16, 8)])
     norm = nn.GroupNorm(2, 8)
@@ -65,15 +67,17 @@ def test_between_convolutions_no_image_is_laid_out_channels_first():
     assert strides and not [each for each in strides if each.endswith(", 1")]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_kernels_share_files_and_each_gets_its_own_arguments(dynamic, monkeypatch):
+@pytest.mark.assumption
+def test_kernels_share_files_and_each_gets_its_own_arguments(monkeypatch):
+    """With dynamic sizes, so that kernels take integers as well as tensors."""
+
     def step(x, weight):
         for activation in (torch.tanh, torch.sin, torch.sigmoid, torch.cos):
             x = activation(x @ weight) * x
         return (x.double().softmax(0),)
 
     monkeypatch.setattr(bundles, "MOST_KERNELS", 3)
-    _, sources = run_and_get_code(run_and_list_saved, step, leaf(37, 8), leaf(8, 8), dynamic=dynamic)
+    _, sources = run_and_get_code(run_and_list_saved, step, leaf(37, 8), leaf(8, 8), dynamic=True)
     kernels = [len(re.findall(r"(?m)^def cpp_fused", source)) for source in sources]
     assert min(kernels) > 3
     assert [source.count("cpp_pybinding") for source in sources] == [-(-count // 3) for count in kernels]

@@ -9,6 +9,8 @@ import ac_compile
 from ac_compile import Partitioner
 from ac_compile.testing import assert_op_counts
 
+pytestmark = pytest.mark.usefixtures("briefly")
+
 
 @torch.library.custom_op("ac_test::route", mutates_args=())
 def route(scores: torch.Tensor) -> torch.Tensor:

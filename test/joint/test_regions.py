@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import ac_compile
 from ac_compile.testing import assert_matches_eager
 
+pytestmark = pytest.mark.usefixtures("briefly")
 WIDTH, ROWS, DEPTH = 16, 512, 6
 
 
@@ -130,6 +131,7 @@ class TestPyTorchsRegionBudget:
         none, half, whole = (self.peak(ours, *shares) for shares in [(None, None), (0.2, None), (0.2, 0.2)])
         assert whole < 0.75 * half < 0.75**2 * none
 
+    @pytest.mark.assumption
     def test_under_compile(self):
         model, x = self.Annotated(0.2, 0.2), torch.randn(ROWS, WIDTH)
         stock = self.peak("aot_eager", 0.2, 0.2)
@@ -137,6 +139,7 @@ class TestPyTorchsRegionBudget:
         assert ac_compile.testing.measure_peak(lambda: model(x).backward()) <= 1.1 * stock
 
 
+@pytest.mark.assumption
 def test_pytorchs_global_budget_is_honoured_too():
     model, x = nn.Sequential(*(mlp() for _ in range(DEPTH))), torch.randn(ROWS, WIDTH)
     model.register_forward_hook(lambda module, args, out: out.square().mean())

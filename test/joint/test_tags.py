@@ -16,6 +16,7 @@ from ac_compile import Partitioner
 from ac_compile.graph import run_as_it_is
 from ac_compile.testing import assert_matches_eager, assert_op_counts, count_ops
 
+pytestmark = pytest.mark.assumption
 mm = aten.mm.default
 
 

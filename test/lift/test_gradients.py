@@ -14,6 +14,7 @@ import ac_compile
 from ac_compile.emit.graphs import _placeholder
 from ac_compile.testing import assert_matches_eager, assert_op_counts
 
+pytestmark = pytest.mark.usefixtures("briefly")
 CALLS = []
 
 
@@ -129,6 +130,7 @@ def assert_trains_like_eager(body, budget, compiler="aot_eager", device="cpu", s
     torch.testing.assert_close(found, run_steps(body, device, schedule))
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("budget", [None, "min"], ids=["in a region", "at min"])
 @pytest.mark.parametrize("name", BODIES)
 def test_trains_like_eager(device, name, budget):
@@ -147,6 +149,7 @@ def test_state_belongs_to_the_call(device, name, schedule):
     assert_trains_like_eager(BODIES[name], None, device=device, schedule=schedule)
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_retain_graph_after_a_backward_that_overwrites_saved_tensors(device, compiler):
     def function(x, w):
@@ -275,6 +278,7 @@ def test_duplicate_work_is_merged_but_not_twin_outputs():
     assert_op_counts(function, leaf(3), forward={aten.exp: 1, aten.sin: 2, aten.mul: 3})
 
 
+@pytest.mark.assumption
 class TestWhatStockCompileSupports:
     backend = ac_compile.backend("min", compiler="aot_eager")
 

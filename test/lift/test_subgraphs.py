@@ -10,6 +10,8 @@ from torch.nn.attention import flex_attention as flex
 import ac_compile
 from ac_compile.testing import measure_peak
 
+pytestmark = pytest.mark.assumption
+
 
 def plan_and_peak(function, budget, *args):
     run = torch.compile(function, backend=ac_compile.backend(budget, compiler="aot_eager"), fullgraph=True)

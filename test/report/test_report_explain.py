@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+from properties import brief_search
 from report_models import BATCH, HIDDEN, LAYERS, PARAMETERS, UP_LINE, WIDTH, Block, Stack, stack
 from torch import nn
 from torch.nn import functional as F
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import ac_compile
 from ac_compile import explain
 
+pytestmark = pytest.mark.usefixtures("briefly")
 HIDDEN_BYTES = 4 * BATCH * HIDDEN
 
 
@@ -27,7 +29,8 @@ def rows(data, **wanted):
 
 @pytest.fixture(scope="module")
 def roomy():
-    return explain(*stack(), budget="1GiB")
+    with brief_search():
+        return explain(*stack(), budget="1GiB")
 
 
 def test_weights_gradients_and_activations_are_given_apart(roomy, tmp_path):
@@ -88,6 +91,7 @@ class Stateful(nn.Module):
         return self.layers(x.mul_(2)).sum()
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("breaks", [False, True])
 def test_nothing_changes_in_the_model_its_inputs_or_the_generator(breaks):
     model, x = Stateful(breaks), torch.ones(BATCH, WIDTH)
@@ -102,6 +106,7 @@ def test_nothing_changes_in_the_model_its_inputs_or_the_generator(breaks):
     assert ("has a graph break" in str(report)) == breaks
 
 
+@pytest.mark.assumption
 def test_a_meta_model_larger_than_any_machine_is_estimated_for_an_absent_gpu():
     side = 2**20
     with torch.device("meta"):
@@ -137,6 +142,7 @@ class Attends(nn.Module):
         return F.scaled_dot_product_attention(x, x, x, None, 0.1).sum()
 
 
+@pytest.mark.assumption
 def test_attention_with_dropout_holds_no_scores_on_an_absent_gpu():
     length = 4096
     x = torch.empty(1, 1, length, 8, device="meta", requires_grad=True)
@@ -167,6 +173,7 @@ class Branches(Block):
         return self.up(x) if x.sum() > 0 else x
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize(
     ("arguments", "keywords", "error", "message"),
     [
@@ -195,6 +202,7 @@ def test_the_step_never_runs_for_real_when_compiling_is_switched_off():
     assert model.calls == 0
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("compile_it", [torch.compile, ac_compile.compile])
 def test_a_model_that_is_compiled_already_is_explained_as_written(compile_it):
     model = compile_it(Stack(layers=1))
@@ -244,6 +252,7 @@ def test_the_floor_on_this_machine_is_what_compile_builds():
     assert plans[-1].tiled and seen <= floor <= 1.08 * seen
 
 
+@pytest.mark.assumption
 def test_dynamos_rules_are_left_as_they_were():
     class Broken(nn.Linear):
         def forward(self, x):

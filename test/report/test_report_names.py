@@ -51,6 +51,7 @@ def test_a_name_cannot_steer_the_terminal():
     assert TensorInfo("mm", "a\x1b[2J\nb", "", (), "int8", 1).label() == r"mm int8[] a\x1b[2J\nb"
 
 
+@pytest.mark.assumption
 def test_a_plans_modules_are_those_of_named_modules():
     model = nn.Sequential(Block(), nn.Sequential(nn.Linear(WIDTH, WIDTH), Block()))
     with ac_compile.record_plans() as plans:

@@ -13,11 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 import ac_compile
 from ac_compile import explain
+from ac_compile.cost.devices import MAPPED_ANEW
 from ac_compile.cost.hardware import find_hardware
 from ac_compile.report import layers
 from ac_compile.report.hub import LossOf
 from ac_compile.testing import measure_peak
 
+pytestmark = pytest.mark.usefixtures("briefly")
 GIB = 2**30
 VOCABULARY, KEYS, ROTARY_BYTES = 128256, 1024, 2 * 64 * 4
 
@@ -147,10 +149,12 @@ def test_fsdp_pads_its_shards_and_gathers_whole_blocks():
 
 @pytest.mark.slow
 def test_under_fsdp_the_logits_exist_whole_even_where_tiles_would_be_faster():
-    model, _ = tiny("llama", vocab_size=2**15, max_position_embeddings=1024)
-    tokens, logits = torch.empty(1, 1024, dtype=torch.long, device="meta"), 4 * 1024 * 2**15
+    model, _ = tiny("llama", vocab_size=2**14, max_position_embeddings=640)
+    tokens, logits = torch.empty(1, 640, dtype=torch.long, device="meta"), 4 * 640 * 2**14
+    assert logits > MAPPED_ANEW  # Their page faults are what makes tiles faster.
     batch = {"input_ids": tokens, "labels": tokens}
-    alone, sharded = (explain(LossOf(model), batch, device="cpu", gpus=gpus).floor for gpus in (1, 2))
+    alone = explain(LossOf(model), batch, device="t4").floor  # A CPU's would be read back, which is slow.
+    sharded = explain(LossOf(model), batch, device="cpu", gpus=2).floor
     assert alone < logits < sharded
 
 

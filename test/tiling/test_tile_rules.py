@@ -15,6 +15,7 @@ from ac_compile.tiling.bounds import TileSizes
 from ac_compile.tiling.slicings import Axis
 from ac_compile.tiling.tiles import Tiles
 
+pytestmark = pytest.mark.assumption
 aten = torch.ops.aten
 
 

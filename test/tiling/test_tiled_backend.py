@@ -8,6 +8,7 @@ from torch.nn import functional as F
 import ac_compile
 from ac_compile.testing import measure_peak
 
+pytestmark = pytest.mark.usefixtures("briefly")
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 ROWS, CLASSES = 509, 1040
 LOGITS = ROWS * CLASSES * 4

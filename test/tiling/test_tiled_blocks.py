@@ -58,6 +58,7 @@ def test_written_out_attention_never_holds_its_scores_whole(batch, kind, device)
     assert runs[0][1].largest <= expected.largest / 2
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("kind", KINDS)
 def test_fused_attention_runs_a_part_of_the_batch_or_heads_at_a_time(kind, device):
     def attend(x, w, bias):
@@ -121,6 +122,7 @@ def test_batch_norm_in_training_sees_the_whole_batch_and_updates_its_buffers_onc
         assert statistics.args[0].target is aten.convolution.default
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("kind", KINDS)
 def test_dropout_keeps_its_draws_and_saves_them_as_bits(kind, device):
     def attend(q, k, v):

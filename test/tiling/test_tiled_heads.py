@@ -127,6 +127,7 @@ def sums_of_logits(module):
     return sum(node.args[0].meta["val"].shape[-1] == CLASSES and node.args[1] == [1] for node in sums)
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_tile_sums_its_exponentials_and_not_its_one_hot_rows(dtype):
     joint = capture(ignoring, *batch(dtype=dtype), kind="decomposed")
@@ -237,6 +238,7 @@ def test_returned_logits_stay_whole_and_a_note_says_so(kind):
     assert "output 1, [2, 53, 97], is returned" in note
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("head", [plain, shifted, squared_error])
 def test_dynamic_lengths_add_no_guard_and_serve_other_lengths(head, kind):

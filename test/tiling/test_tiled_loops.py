@@ -10,7 +10,7 @@ from ac_compile.inductor import calling, loops
 from ac_compile.joint import turns
 from ac_compile.testing import measure_peak
 
-pytestmark = pytest.mark.usefixtures("small_tiles")
+pytestmark = pytest.mark.usefixtures("briefly", "small_tiles")
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 BATCH, LENGTH, WIDTH, CLASSES = 12, 48, 16, 24
 
@@ -56,8 +56,19 @@ def is_loop(plan):
     return any("turns of a loop" in region for region in plan.tiled)
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize("between", [nn.Identity, lambda: nn.Dropout(0.2)], ids=["plain", "dropout"])
+def dropout():
+    return nn.Dropout(0.2)
+
+
+@pytest.mark.assumption
+@pytest.mark.parametrize(
+    ("between", "compiler"),
+    [
+        (nn.Identity, "aot_eager"),
+        (dropout, "aot_eager"),
+        pytest.param(dropout, "inductor", marks=pytest.mark.slow),
+    ],
+)
 def test_a_loop_has_eagers_gradients_and_its_planned_peak(between, compiler, device):
     model, args = Tagger(between).to(device), batch(device=device)
     run, found, plan = compiled(model, args, "min", compiler)
@@ -169,7 +180,7 @@ def test_half_precision_is_no_further_from_float64_than_twice_eager():
 
 @pytest.mark.slow
 def test_a_loop_comes_whole_from_the_cache():
-    model, args = Tagger(), batch()
+    model, args = Tagger(dropout), batch()
     _, expected, plan = compiled(model, args, "min", "inductor")
     torch.compiler.reset()
     hits = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]

@@ -51,6 +51,7 @@ def checkpointed(model, batches):
     return max(peaks), gradients
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("blocks", [None, Logging])
 def test_a_row_whose_pieces_cannot_fit_is_repeated_a_block_at_a_time(blocks):
     model, batches = Deep(), [(rows(),)] * 3

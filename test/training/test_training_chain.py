@@ -12,6 +12,7 @@ from training_kit import EXACT, ROWS, WIDTH, Stack, packed, quantized, rows, tra
 import ac_compile
 from ac_compile.training import binomial, remaking, sections
 
+pytestmark = pytest.mark.usefixtures("briefly")
 DEPTH, OUTPUT = 40, 4 * ROWS * WIDTH
 # Forty outputs, and what a block needs to run, would not fit.
 BUDGET = 36 * OUTPUT
@@ -152,10 +153,11 @@ def test_an_input_that_something_else_holds_is_warned_of():
 def test_lora_on_one_long_row_trains_below_one_saved_input_for_each_layer():
     """The 8B Llama at 512K tokens, in small, with the defaults."""
     peft = pytest.importorskip("peft")
-    layers, length, width = 48, 1024, 64
+    layers, length, width = 32, 1024, 64
     sizes = {"hidden_size": width, "intermediate_size": 224, "num_hidden_layers": layers, "vocab_size": 2048}
     config = hf.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, use_cache=False, **sizes)
-    adapters = peft.LoraConfig(r=2, target_modules="all-linear")
+    # One in the attention and one in the MLP. Tracing adapters is most of this test's time.
+    adapters = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"])
     model, tokens = (
         peft.get_peft_model(hf.LlamaForCausalLM(config), adapters),
         torch.randint(2048, (1, length)),

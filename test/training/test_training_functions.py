@@ -158,6 +158,7 @@ class Logging(Block):
         self.count += 1
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("way", ["as_a_number", "as_a_tensor", "in_a_queue", "in_a_dict", "by_counting"])
 def test_logging_does_not_compile_the_model_again_in_each_step(way):
     def loss(x):
@@ -175,6 +176,7 @@ def test_logging_does_not_compile_the_model_again_in_each_step(way):
     assert len([*model.history, *model.recent, *model.metrics["loss"]]) + model.count == 6
 
 
+@pytest.mark.assumption
 def test_a_frame_whose_guards_never_hold_is_given_up_and_its_model_is_not():
     def loss(x):
         seen[f"step {len(seen)}"] = True

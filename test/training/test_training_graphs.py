@@ -13,7 +13,10 @@ import ac_compile
 from ac_compile.graph import Cost, Limits, lowering
 from ac_compile.training.sharing import Surroundings, quickest, room_for, step_peak, with_few_plans
 
+pytestmark = pytest.mark.usefixtures("briefly")
 
+
+@pytest.mark.assumption
 def test_graph_breaks_share_one_budget(device):
     exactly = {"rtol": 0, "atol": 0}
     peaks, budget = check_half(Broken().to(device), [(rows(device),)] * 2, tolerance=exactly)
@@ -44,6 +47,7 @@ def test_eager_code_between_graphs_counts_and_the_floor_succeeds(device):
         ac_compile.compile(model, floor - 1, **EXACT)(*batch)
 
 
+@pytest.mark.assumption
 def test_lengths_may_change_without_using_up_recompiles(device):
     batches = [(rows(device, count),) for count in (600, 1000, 1024, 700, 200, 200)]
     with torch._dynamo.config.patch(recompile_limit=2):
@@ -88,6 +92,7 @@ def test_a_step_that_leaves_its_route_says_so_and_the_next_is_safe():
     assert max(train(model, [batch] * 2)[0]) <= budget
 
 
+@pytest.mark.assumption
 def test_running_out_of_recompiles_is_an_error():
     model = ac_compile.compile(Stack(depth=1), "1GiB", dynamic=False, **EXACT)
     with torch._dynamo.config.patch(recompile_limit=1, suppress_errors=True):

@@ -13,6 +13,7 @@ from training_kit import EXACT, ROWS, Block, Classifier, rows, train
 
 import ac_compile
 
+pytestmark = pytest.mark.usefixtures("briefly")
 LOGITS = ROWS * 256 * 4
 
 
@@ -33,6 +34,7 @@ def test_unused_logits_cost_no_tangent_from_the_first_step(device):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize(
     "loss_of",
     [

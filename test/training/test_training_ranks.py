@@ -22,12 +22,13 @@ SCENARIOS = [
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.assumption
 def test_every_scenario_passes_on_two_ranks():
     """One launch for all of them, as starting the processes takes longer than most do."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    script = Path(__file__).with_name("training_ranks.py")
+    script = [Path(__file__).parents[1] / "search_briefly.py", Path(__file__).with_name("training_ranks.py")]
     done = subprocess.run(
-        [*launcher, script, "aot_eager", *SCENARIOS], capture_output=True, text=True, timeout=900
+        [*launcher, *script, "aot_eager", *SCENARIOS], capture_output=True, text=True, timeout=900
     )
     passed = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("passed ")]
     assert passed == SCENARIOS, done.stderr[-6000:]

@@ -13,6 +13,7 @@ from training_kit import EXACT, WIDTH, Block, Stack, check_half, quantized, rows
 import ac_compile
 from ac_compile.training import frames, sections
 
+pytestmark = pytest.mark.usefixtures("briefly")
 DEPTH = 12
 
 
@@ -38,6 +39,7 @@ def is_cut(sizes):
     return max(sizes) < 30
 
 
+@pytest.mark.assumption
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_equal_blocks_are_compiled_once(compiler, compiled):
     peaks, budget = check_half(Stack(DEPTH), [(rows(),)] * 3, compiler=compiler)
@@ -72,6 +74,7 @@ class Steep(Scaled):
         return Rescale.apply(Block.forward(self, x), self.factor)
 
 
+@pytest.mark.assumption
 def test_custom_functions_are_equal_only_if_their_backwards_are_too(compiled):
     model = Stack(0)
     model.blocks.extend(Steep(0.5 if place == 5 else 1.0) for place in range(DEPTH))
@@ -89,6 +92,7 @@ class Steadied(Block):
         return y - mean
 
 
+@pytest.mark.assumption
 def test_a_no_grad_inside_a_block_stays_in_its_section(compiled):
     model = Stack(0)
     model.blocks.extend(Steadied() for _ in range(DEPTH))
@@ -142,6 +146,7 @@ class Inside(Stack):
             return super().forward(x)
 
 
+@pytest.mark.assumption
 def test_an_autocast_reaches_every_section(compiled):
     check_half(Inside(lambda: torch.autocast("cpu", torch.bfloat16)), [(rows(),)] * 3, share=0.6)
     assert is_cut(compiled)

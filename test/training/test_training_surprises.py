@@ -177,6 +177,7 @@ class Greedy(torch.autograd.Function):
         return grad.expand(1024, 24 * WIDTH).contiguous()[:, :WIDTH].clone()
 
 
+@pytest.mark.assumption
 def test_a_custom_functions_backward_is_measured_and_then_planned_for():
     class Custom(Stack):
         def forward(self, x):

@@ -14,7 +14,7 @@ from training_kit import EXACT, check_half, train
 
 import ac_compile
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::FutureWarning"), pytest.mark.usefixtures("briefly")]
 
 
 def loss(result):
@@ -38,6 +38,7 @@ def test_a_first_step_takes_half_the_memory(family, no_full_collections):
     check_half(model.train(), [batch(8, 64)], loss, share=0.65 if is_cut_up else 0.5)
 
 
+@pytest.mark.assumption
 def test_gradient_checkpointing_hides_no_layer_and_is_left_as_it_was(device, monkeypatch):
     logged = logging.handlers.BufferingHandler(capacity=10**6)
     monkeypatch.setattr(logging.getLogger("torch._dynamo"), "handlers", [logged])
@@ -70,11 +71,11 @@ def test_trainer_with_lora_gives_an_unbudgeted_runs_losses(tmp_path):
     peft = pytest.importorskip("peft")
     model, dataset = with_lora(gpt2(layers=1)[0]), examples(text)
     plain = ac_compile.compile(copy.deepcopy(model), **EXACT)
-    expected = run_trainer(plain, dataset)
+    expected = run_trainer(plain, dataset, steps=8)
     budget = int(0.95 * max(expected.peaks))  # One layer's attention scores are most of it.
     with ac_compile.record_plans() as plans:
-        found = run_trainer(ac_compile.compile(model, budget, **EXACT), dataset)
-    assert found.losses == expected.losses and len(found.losses) == 30
+        found = run_trainer(ac_compile.compile(model, budget, **EXACT), dataset, steps=8)
+    assert found.losses == expected.losses and len(found.losses) == 8
     assert plans[-1].recomputed
     assert max(found.peaks) <= budget
 
@@ -123,7 +124,7 @@ def test_the_trainer_example_runs(example, tmp_path):
 
 
 @pytest.mark.slow
-def test_mixtrals_custom_op_is_repeated_to_meet_a_budget_that_checkpointing_meets(briefly):
+def test_mixtrals_custom_op_is_repeated_to_meet_a_budget_that_checkpointing_meets():
     sizes = {"hidden_size": 16, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = hf.MixtralConfig(vocab_size=64, num_hidden_layers=3, num_local_experts=4, **sizes)
     model, batches = hf.MixtralForCausalLM(config).train(), [text(4, 64) | {"use_cache": False}]

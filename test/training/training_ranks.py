@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import importlib
 import json
 import sys
@@ -226,6 +227,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=3))
     for name in SCENARIOS:
         torch.compiler.reset()
+        gc.collect()
+        gc.freeze()  # Or each measured step would first walk all that is loaded.
         torch.manual_seed(0)
         figures = globals()[name]()
         if dist.get_rank() == 0:
