@@ -111,12 +111,18 @@ def _settle(kept: Kept, calling: Scope) -> None:
     if count >= (MOST_IN_A_ROW_IF_DYNAMIC if kept.hints() else MOST_IN_A_ROW) or is_last_recompile():
         if any(getattr(value, "requires_grad", False) and value.dim() for value in kept.inputs):
             warnings.warn(
-                f"Dynamo keeps compiling {kept.code.co_name} ({kept.code.co_filename}:"
-                f"{kept.code.co_firstlineno}) again, so it will run eagerly, and the modules that it calls "
-                "are compiled apart. TORCH_LOGS=recompiles shows why. Often a dict grows in each step.",
+                f"Dynamo keeps compiling {_name_of_frame(kept)} again, so it will run eagerly, and the "
+                "modules that it calls are compiled apart. TORCH_LOGS=recompiles shows why. Often a dict "
+                "grows in each step.",
                 stacklevel=2,
             )
         dynamo.skip_frame("it is compiled again in every step")
+
+
+def _name_of_frame(kept: Kept) -> str:
+    code = kept.code
+    is_ours = _role(kept) is not Role.OTHER
+    return "the function" if is_ours else f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
 
 
 def _run_training(graph: StepGraph, *args: Any) -> Sequence[Any]:

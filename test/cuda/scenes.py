@@ -65,8 +65,8 @@ def llama(batch=16, length=4096, vocabulary=4096, layers=2):
     return Loss(transformers.LlamaForCausalLM(config)), (_tokens(batch, length), _tokens(batch, length))
 
 
-def padded_llama(layers=2):
-    model, batch = llama(layers=layers)
+def padded_llama():
+    model, batch = llama()
     return model, (*batch, _tokens(*batch[0].shape))
 
 

@@ -30,7 +30,7 @@ def check_peak(outcome):
     ("model", "attention", "entry"),
     [
         (scenes.llama, "flash", "compile"),
-        (partial(scenes.padded_llama, layers=1), "cudnn", "backend"),
+        (scenes.padded_llama, "cudnn", "backend"),
         (scenes.resnet, None, "backend"),
         (scenes.unet, None, "backend"),
     ],

@@ -115,17 +115,20 @@ def test_shared_tensors_saved_outputs_and_a_loss_outside(returns_loss):
     assert is_nested(plan)
 
 
-def test_a_second_backward_agrees_and_a_changed_weight_is_refused():
+def test_a_second_backward_agrees_and_changed_weights_fare_as_in_eager():
     model, x = ac_compile.compile(Stack(DEPTH), BUDGET, **EXACT), rows()
     loss, weights = model(x), list(model.parameters())
     first, second = (torch.autograd.grad(loss, weights, retain_graph=keep) for keep in (True, False))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    for changed in (model.blocks[3].down.bias, model.blocks[DEPTH - 1].up.weight):
-        loss = model(x)
-        with torch.no_grad():
-            changed.add_(1)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
+    loss = model(x)
+    with torch.no_grad():
+        model.blocks[3].down.bias.add_(1)  # Eager does not save it.
+    torch.testing.assert_close(torch.autograd.grad(loss, weights), first, rtol=0, atol=0)
+    loss = model(x)
+    with torch.no_grad():
+        model.blocks[DEPTH - 1].up.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_blocks_that_update_statistics_run_only_once():

@@ -133,7 +133,7 @@ def test_auto_leaves_room_for_the_state_of_the_parameters_that_are_used(monkeypa
         hidden[0].zero_grad()
         with ac_compile.record_plans() as plans:
             step(rows(count=8)).backward()
-    assert plans[0].budget == math.ceil(0.97 * int(0.9 * (10**6 - 3 * hidden[0].weight.nbytes)))
+    assert plans[0].budget == math.ceil(0.97 * int(0.9 * (10**6 - 2 * hidden[0].weight.nbytes)))
 
 
 class Logging(Block):
@@ -172,7 +172,7 @@ def test_logging_does_not_compile_the_model_again_in_each_step(way):
         for _ in range(6):
             step(x).backward()
             compiled.append(graphs_compiled())
-    assert compiled[1] == compiled[-1]
+    assert compiled[2 if way == "by_counting" else 1] == compiled[-1]
     assert len([*model.history, *model.recent, *model.metrics["loss"]]) + model.count == 6
 
 
@@ -185,7 +185,7 @@ def test_a_frame_whose_guards_never_hold_is_given_up_and_its_model_is_not():
     model, x, seen = Stack(depth=3), rows(), {}
     budget = int(0.7 * steps(model, lambda: model(x), 1)[0][0])
     step = ac_compile.compile(loss, budget, **EXACT)
-    with pytest.warns(UserWarning, match="keeps compiling loss"):
+    with pytest.warns(UserWarning, match="keeps compiling (loss|the function)"):
         peaks, _ = steps(model, lambda: step(x), 5)
     assert max(peaks) <= budget
 

@@ -215,7 +215,7 @@ def test_a_graph_that_is_the_whole_step_is_compiled_once_and_runs_that_plan_from
     budget, monkeypatch
 ):
     built, emit = [], lowering.emit_pick
-    monkeypatch.setattr(lowering, "emit_pick", lambda pick: built.append(pick) or emit(pick))
+    monkeypatch.setattr(lowering, "emit_pick", lambda pick, **rest: built.append(pick) or emit(pick, **rest))
     model, batches = Stack(depth=3), [(rows(),)] * 3
     _, expected = train(copy.deepcopy(model), batches)
     with ac_compile.record_plans() as plans:
