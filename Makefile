@@ -12,7 +12,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 demo: $(READY)
 	$(BIN)/python scripts/demo.py
 
-test: $(READY)
+test: $(READY) build/transformers4 build/deepspeed
 	$(BIN)/pip install -q -e ".[dev,recipes]"
 	$(PYTEST)
 
@@ -55,6 +55,14 @@ fuzz: $(READY)
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info ac_compile/planner/*.so
+
+# The oldest Transformers that we support, and DeepSpeed, whose mere presence changes what Trainer imports.
+build/transformers4: | $(READY)
+	$(BIN)/pip install -q --no-deps --target $@ "transformers==4.57.*" "huggingface_hub<1" "tokenizers==0.22.*"
+
+build/deepspeed: | $(READY)
+	$(BIN)/pip install -q --no-deps --target $@ deepspeed
+	$(BIN)/pip install -q --target $@ --upgrade einops hjson msgpack ninja py-cpuinfo pydantic
 
 # It builds nothing in this folder, so CI can run it for several versions at once.
 torch:

@@ -17,7 +17,7 @@ from . import training
 from .arguments import (
     OWN_OPTIONS,
     Blocks,
-    find_blocks,
+    find_named,
     is_budget,
     require_callable,
     require_known,
@@ -43,6 +43,7 @@ from .graph import (
 )
 from .inductor import calling
 from .recording import log, record
+from .segments import dynamo
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 Run = Callable[..., Any]
@@ -71,7 +72,22 @@ def backend(
     on_miss: "raise" a BudgetError, or "warn" and run the lowest plan.
     tiling: whether large ops may run a slice at a time, which changes rounding.
     """
-    require_one_of("compiler", compiler, ("inductor", "aot_eager"))
+    if compiler == "eager":
+        raise ValueError(
+            "compiler='eager' runs no torch.compile, so it has no backend. Use "
+            "ac_compile.compile(function, budget, compiler='eager'), or compiler='aot_eager' here."
+        )
+    return _checked(budget, ("inductor", "aot_eager"), compiler, on_miss, tiling)
+
+
+def _checked(
+    budget: BudgetLike,
+    compilers: tuple[str, ...],
+    compiler: str = "inductor",
+    on_miss: str = "raise",
+    tiling: bool = True,
+) -> Backend:
+    require_one_of("compiler", compiler, compilers)
     require_one_of("on_miss", on_miss, ("raise", "warn"))
     require_one_of("tiling", tiling, (True, False))
     return Backend(compiler, tiling, parse_budget(budget, allow_auto=True), on_miss)
@@ -123,7 +139,8 @@ def compile(
     budget: as for `backend`, but for all of the call's graphs and the eager code between them.
     blocks: a class, or a list of classes or submodules, to compile apart. Equal blocks compile once.
     loss_only: in training mode, return the loss and nothing else, so that logits need never exist.
-    kwargs: those of `backend` and of `torch.compile`.
+    kwargs: those of `backend` and of `torch.compile`. With compiler="eager" nothing is compiled: the step
+        starts at once, and repeats as many whole blocks as the budget needs.
 
     Calls with gradients off, as in evaluation and `generate`, run uncompiled.
     """
@@ -131,26 +148,27 @@ def compile(
         model, budget = ..., model
     if model is not ...:
         require_callable(model)
-    if training.is_compiled(model):
+    if dynamo.is_compiled(model):
         raise TypeError("This is what torch.compile returned. Pass the original module or function instead.")
     if not isinstance(loss_only, bool):
         raise TypeError(f"loss_only={loss_only!r} is not known. Use True or False.")
     options = {name: value for name, value in kwargs.items() if name not in OWN_OPTIONS}
-    chosen = backend(budget, **{name: kwargs[name] for name in OWN_OPTIONS if name in kwargs})
+    own = {name: kwargs[name] for name in OWN_OPTIONS if name in kwargs}
+    chosen = _checked(budget, ("inductor", "aot_eager", "eager"), **own)
     require_known(options)
     setup_for(chosen.compiler, chosen.tiling, options.get("mode"), options.get("options"))
     wanted = wanted_blocks(blocks)
     if model is ...:
         return partial(compile, budget=budget, blocks=wanted, loss_only=loss_only, **kwargs)
     if (is_module := isinstance(model, nn.Module)) and wanted:
-        find_blocks(wanted, [module for module in model.modules() if module is not model])
+        find_named(wanted, [module for module in model.modules() if module is not model])
     if options.get("disable"):
         return model
     model = training.unwrapped(model)
-    run = training.TrainingRun(training.Models(model), chosen.budget, chosen.on_miss, is_module)
-    may_cut = bool(chosen.budget) and not chosen.budget.lowest and wanted is None
-    options["backend"] = _StepBackend(chosen.compiler, chosen.tiling, bool(chosen.budget), may_cut)
-    caller = training.Caller(model, run, partial(find_blocks, wanted) if wanted else None, loss_only, options)
+    compiles = chosen.compiler != "eager"
+    run = training.Run(training.Models(model), chosen.budget, chosen.on_miss, is_module, compiles)
+    options["backend"] = _StepBackend(chosen.compiler, chosen.tiling, bool(chosen.budget))
+    caller = training.Caller(model, run, partial(find_named, wanted) if wanted else None, loss_only, options)
     if not is_module:
         return training.wrap(model, caller)
     training.take_over_calls(model, caller)
@@ -237,13 +255,11 @@ class _StepBackend(_AnyBackend):
     """Its graphs get their limits from the step that calls them, so models with equal settings share them."""
 
     has_budget: bool
-    may_cut: bool
-    """Whether a deep model may run as sections. The caller clears it if they will not do."""
-    draws_as_eager: bool = False
+    has_eagers_random: bool = False
     """Set by the caller, which sees to it. As a field, it keeps such graphs apart from the others."""
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
-        return training.compile_for_steps(module, inputs, setup, self.has_budget, self.may_cut)
+        return training.compile_for_steps(module, inputs, setup, self.has_budget)
 
 
 def _warn_of_region(_: object) -> None:

@@ -29,7 +29,7 @@ def setup_for(compiler: str, tiling: bool, mode: str | None, options: dict[str, 
     settings, fused = _inductor_options(mode, options or {}), compiler == "inductor"
     if settings and not fused:
         raise ValueError(
-            f"mode={mode!r} and options={options!r} are for Inductor, but compiler='aot_eager'. Drop one."
+            f"mode={mode!r} and options={options!r} are for Inductor, but compiler={compiler!r}. Drop one."
         )
     target = Target(fused, replays=not (fused and calling.uses_cuda_graphs(settings)), is_exact=not fused)
     return Setup(target, tiling, settings)
@@ -98,7 +98,7 @@ def wanted_blocks(blocks: Blocks) -> list[Any] | None:
     return wanted
 
 
-def find_blocks(wanted: list[Any], inner: list[nn.Module]) -> list[nn.Module]:
+def find_named(wanted: list[Any], inner: list[nn.Module]) -> list[nn.Module]:
     return list(dict.fromkeys(module for each in wanted for module in _matching(each, inner)))
 
 

@@ -25,6 +25,8 @@ def budget_error(lowest: Plan) -> BudgetError:
         f"peak found is {format_bytes(lowest.peak)} ({lowest.peak} bytes). Held at that peak:",
         *tensor_table(lowest.at_peak),
         *(f"Note: {note}." for note in lowest.notes),
-        f'Use budget={lowest.peak} or more, budget="min", or a smaller batch.',
+        # Accelerate's auto_find_batch_size knows an error by the last three words.
+        f'Use budget={lowest.peak} or more, budget="min", or a smaller batch. '
+        "Within this budget the step is out of memory.",
     ]
     return BudgetError("\n".join(lines), lowest.peak)

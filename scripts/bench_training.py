@@ -3,7 +3,7 @@
 peaks: every step's measured peak under a budget of half the peak with no budget.
 trainer: the same over 30 steps of Transformers' Trainer. ranks: the same on two processes.
 split: the step time of eight graphs against one. cap: a real memory cap.
-cost: the time that bookkeeping takes.
+cost: the time that bookkeeping takes. uncompiled: the step with compiler="eager", against checkpointing.
 """
 
 from __future__ import annotations
@@ -17,10 +17,12 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from models import WIDTH, LlamaBlock
 from torch import nn
 
@@ -183,8 +185,31 @@ def cost(compiler: str) -> None:
         print(f"| `recompute`, {depth} deep | {1000 * seconds:.0f} |")
 
 
+def uncompiled(_: str) -> None:
+    print('\nStep time with compiler="eager", over checkpointing\'s.\n')
+    print("| width, tokens | at its peak | with memory to spare | no checkpointing |\n|---|---|---|---|")
+    for width, tokens in ((64, 256), (256, 1024)):
+        sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4}
+        config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=8, use_cache=False, **sizes)
+        plain, ids = transformers.LlamaForCausalLM(config).train(), torch.randint(256, (2, tokens // 2))
+        theirs = copy.deepcopy(plain)
+        theirs.gradient_checkpointing_enable()
+
+        def step(model: nn.Module, ids: torch.Tensor = ids) -> None:
+            model(input_ids=ids, labels=ids).loss.backward()
+            model.zero_grad()
+
+        peak = ac_compile.testing.measure_peak(step, theirs)
+        ours = [ac_compile.compile(copy.deepcopy(plain), each, compiler="eager") for each in (peak, "1GiB")]
+        models = [theirs, *ours, plain]
+        rounds = [[cpu_seconds(partial(step, model)) for model in models] for _ in range(8)]
+        checkpointing, *others = map(min, zip(*rounds, strict=True))
+        ratios = " | ".join(f"{seconds / checkpointing:.2f}" for seconds in others)
+        print(f"| {width}, {tokens} | {ratios} |", flush=True)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (peaks, trainer, ranks, split, cap, cost)}
+    parts = {part.__name__: part for part in (peaks, trainer, ranks, split, cap, cost, uncompiled)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--compiler", default="aot_eager", choices=["aot_eager", "inductor"])

@@ -18,6 +18,10 @@ def in_clean_thread(function: Callable[[], T]) -> T:
         return pool.submit(function).result()
 
 
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor._base is None and tensor.is_contiguous()
+
+
 def allocations(function: Callable[[], object]) -> dict[str, list[int]]:
     """By device type, the bytes of each allocation (positive) and release while `function` runs.
 

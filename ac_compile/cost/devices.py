@@ -133,6 +133,10 @@ def _warn_of_unknown(kind: str) -> None:
         )
 
 
+def uses_async_allocator() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+
+
 def uses_tf32(kind: str) -> bool:
     """Whether CUDA runs a float32 "matmul" or "convolution" on its tensor cores."""
     settings = torch.backends.cudnn.conv if kind == "convolution" else torch.backends.cuda.matmul

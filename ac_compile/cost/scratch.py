@@ -17,14 +17,16 @@ from typing import Any
 
 import torch
 
-from ..joint import ops, rounded
-from ._torch import allocations, in_clean_thread
+from ..joint import ops
+from ..rounding import rounded
+from ._torch import allocations, in_clean_thread, owns_its_memory
 from .calls import Call, Layout
-from .devices import uses_tf32
+from .devices import uses_async_allocator, uses_tf32
 from .dummies import has_dummies, with_dummies
 
 # The largest call that is run as it is: its bytes, and its FLOPs.
 LIMITS = {"cpu": (96 * 2**20, 4e9), "cuda": (2**30, 2e12)}
+MOST_PROBES = 8192
 SCALARS = 1024  # Scratch below this holds a few numbers, whatever the size of the tensors.
 # Dummy arguments would stop the process: these assert on values, or follow an opaque workspace.
 _NEED_REAL_VALUES = ("assert", "rnn", "lstm", "_print", "sym_", "ctc_loss", "_local_scalar_dense")
@@ -40,6 +42,8 @@ class Probe:
     backward: int | None = None
     """The most that its backward allocates, if an argument requires a gradient."""
     saves_results: bool = True
+    gradient_is_new: bool = False
+    """Whether its largest gradient is no view, so that autograd can add another to it in place."""
 
 
 _rough: dict[object, tuple[Call, Probe]] = {}
@@ -52,11 +56,18 @@ def _can_run(call: Call, device: torch.device) -> bool:
     return call.name == "mkldnn_rnn_layer" or not any(word in call.name for word in UNSAFE_TO_RUN)
 
 
+def _can_watch(device: torch.device) -> bool:
+    """cudaMallocAsync tells the profiler of no allocation."""
+    return device.type != "cuda" or not uses_async_allocator()
+
+
 def probe(call: Call, device: torch.device) -> Probe:
     if ops.known_name(call.target) == "bitsandbytes.gemm_4bit" and call.results[0].device == device:
         return Probe(_unpacked_weight(call))
     if not _can_run(call, device) or (device.type != "cpu" and ops.is_pointwise(call.target)):
         return Probe()
+    if not _can_watch(device):  # Only a plain product is sure to need nothing but cuBLAS's lasting workspace.
+        return Probe(0 if call.name.endswith("mm") else sum(result.nbytes for result in call.results))
     if "attention" in call.name and "backward" in call.name:
         # With dropout it would follow the forward's seed, which a dummy tensor does not hold.
         call = call.map(lambda value: 0.0 if isinstance(value, float) and 0 < value < 1 else value)
@@ -74,9 +85,8 @@ def _unpacked_weight(call: Call) -> int:
 def probe_roughly(call: Call, device: torch.device) -> Probe | None:
     """For eager code, whose sizes may be new in every step: scaled from a call of about the same size."""
     given = (*call.args, *dict(call.kwargs).values())
-    if not _can_run(call, device) or any(
-        isinstance(x, (torch.Generator, torch.UntypedStorage)) for x in given
-    ):
+    has_state = any(isinstance(x, (torch.Generator, torch.UntypedStorage)) for x in given)
+    if has_state or not (_can_run(call, device) and _can_watch(device)):
         return None
     forms = tuple(
         (*(rounded(size, 2) for size in x.shape), x.dtype, x.requires_grad, x.strides[-1:] == (1,))
@@ -84,6 +94,8 @@ def probe_roughly(call: Call, device: torch.device) -> Probe | None:
     )
     key = call.target, forms, tuple(x for x in given if isinstance(x, bool)), device, kernel_settings()
     if key not in _rough:
+        if len(_rough) >= MOST_PROBES:
+            del _rough[next(iter(_rough))]
         _rough[key] = call, in_clean_thread(lambda: _measure_scaled(call, device))
     measured, found = _rough[key]
     return _scaled(found, call, measured)
@@ -105,7 +117,7 @@ def kernel_settings() -> tuple[object, ...]:
     )
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=MOST_PROBES)
 def _probe(call: Call, device: torch.device, _settings: object) -> Probe:
     return in_clean_thread(lambda: _measure_scaled(call, device))
 
@@ -133,7 +145,9 @@ def _scaled(found: Probe, call: Call, measured: Call) -> Probe:
     pairs = zip((*call.inputs, *call.results), (*measured.inputs, *measured.results), strict=False)
     scale = max(whole.numel / max(part.numel, 1) for whole, part in pairs)
     scratch = found.scratch if found.scratch < SCALARS else int(found.scratch * scale)
-    return Probe(scratch, None, found.backward and int(found.backward * scale), found.saves_results)
+    return replace(
+        found, scratch=scratch, results=None, backward=found.backward and int(found.backward * scale)
+    )
 
 
 def _footprint(call: Call) -> int:
@@ -154,10 +168,10 @@ def _measure(call: Call, device: torch.device) -> Probe:
         saves_results = not has_backward or any(
             "_saved_result" in name for node in nodes for name in dir(node)
         )
-        backward = _backward_peak(ready, results[0], device) if has_backward else None
+        backward, is_new = _measure_backward(ready, results[0], device) if has_backward else (None, False)
     layouts = _as_layouts(results[0])
     is_as_traced = [r.shape for r in call.results] == [r.shape for r in ops.leaves(layouts) if r is not None]
-    return Probe(scratch, layouts if is_as_traced else None, backward, saves_results)
+    return Probe(scratch, layouts if is_as_traced else None, backward, saves_results, is_new)
 
 
 def _scratch(run: Callable[[], object], device: torch.device) -> int:
@@ -176,18 +190,23 @@ def _first_scratch(ready: Call, device: torch.device) -> int:
     return 0 if torch.backends.cudnn.benchmark else scratch
 
 
-def _backward_peak(ran: Call, result: Any, device: torch.device) -> int:
+def _measure_backward(ran: Call, result: Any, device: torch.device) -> tuple[int, bool]:
     inputs, outputs = (
         [x for x in ops.leaves(each) if isinstance(x, torch.Tensor) and x.requires_grad]
         for each in ((ran.args, ran.kwargs), result)
     )
     if not outputs:
-        return 0
-    incoming = list(map(torch.ones_like, outputs))
+        return 0, False
+    incoming, found = list(map(torch.ones_like, outputs)), []
     # The device's own autograd thread may be the caller, in a backward hook, and waiting for this answer.
     with torch.autograd.set_multithreading_enabled(False):
-        changes = allocations(lambda: torch.autograd.grad(outputs, inputs, incoming, allow_unused=True))
-    return max(accumulate(changes[device.type], initial=0))
+        changes = allocations(
+            lambda: found.extend(torch.autograd.grad(outputs, inputs, incoming, allow_unused=True))
+        )
+    most = max(x.numel() for x in inputs)
+    largest = [gradient for x, gradient in zip(inputs, found, strict=True) if x.numel() == most]
+    is_new = all(x is not None and owns_its_memory(x) and not any(x is y for y in incoming) for x in largest)
+    return max(accumulate(changes[device.type], initial=0)), is_new
 
 
 def _as_layouts(value: Any, device: torch.device | None = None) -> Any:

@@ -1,7 +1,7 @@
 """Checkpointing without a compiler: operators go on a tape, and the backward replays what it needs."""
 
 from . import saved, snapshot
-from ._torch import dispatch, fsdp, tensors
+from ._torch import dispatch, fsdp, tensors, zero
 from .functions import checkpoint, list_operators, recompute
 from .modules import checkpoint_module
 from .mutation import allow_mutation_on_saved_tensors
@@ -19,4 +19,5 @@ __all__ = [
     "snapshot",
     "tape_region",
     "tensors",
+    "zero",
 ]

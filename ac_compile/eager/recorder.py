@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import generators, replay, saved
-from ._torch.dispatch import backward_id, innermost_mode, inside_custom_function
+from ._torch.dispatch import backward_id, innermost_mode
 from ._torch.tensors import is_plain
 from .entries import Result
 from .foreign import RawAccessWatcher
@@ -75,10 +75,11 @@ class Recorder(Interceptor):
 
     def _save_part(self, tensor: Tensor) -> saved.Saved:
         reference = self.tape.refer_to(tensor, for_replay=False) if is_plain(tensor) else Snapshot(tensor)
+        if isinstance(reference, Result):
+            return functools.partial(_recompute, self.tape, reference)
         if isinstance(reference, Snapshot):
             reference.saved_by_autograd = True
-            return reference.read
-        return functools.partial(_recompute, self.tape, reference)
+        return reference.read
 
 
 def _recompute(tape: Tape, result: Result) -> Tensor:
@@ -122,8 +123,3 @@ def tape_region(policy: Policy | None, on_save: OnSave = lambda _, packed: packe
             yield
     finally:
         forget()
-
-
-def keep_what_may_have_state(op: Any, /, *args: Any, **kwargs: Any) -> bool:
-    """The policy for code whose author asked for no repeats."""
-    return op.namespace != "aten" or inside_custom_function()

@@ -7,6 +7,7 @@ region's inputs, what a policy keeps, and whatever cannot be repeated. Views nee
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -17,16 +18,20 @@ from torch import Tensor, UntypedStorage
 
 from . import generators
 from ._torch import fsdp as eager_fsdp
+from ._torch import zero
 from ._torch.dispatch import inside_custom_function, inside_inductor_code
 from ._torch.tensors import View, is_plain, plain_parts, version
 from .entries import Entry, Result, Template
 from .foreign import is_foreign, sharing_memory
-from .invocation import Invocation, find
+from .invocation import Invocation, Operand, find
+from .sharded import ShardedWeight
 from .snapshot import Snapshot, preserve_exposed, preserve_written
 
 MOST_LEVELS = 12
 """Of regions that recompute on their own. Each level has an entry for every operator inside it, so deeper
 regions count as part of the twelfth, and the cost stays linear. Halving 4,096 steps needs no more."""
+MOST_PARTS = 64
+"""In which a new buffer may be filled and still be repeated. Each is compared with all the others."""
 
 
 @dataclass(slots=True)
@@ -37,6 +42,8 @@ class _Origin:
     writes: int
     """A tensor with a higher version was written behind the dispatcher's back."""
     uninitialized: bool
+    filled: list[View] = field(default_factory=list)
+    """While it is uninitialized, the parts that operators have set. An unseen kernel may set the others."""
     saved: list[weakref.ref[Result]] = field(default_factory=list)
     """The parts of the storage that autograd has saved, and that are as they were."""
     clones: list[weakref.ref[Entry]] = field(default_factory=list)
@@ -82,8 +89,10 @@ class Tape:
             for part in plain_parts(tensor):
                 self._wrappers[part.untyped_storage()] = weakref.ref(tensor)
 
-    def refer_to(self, tensor: Tensor, level: int = -1, for_replay: bool = True) -> Result | Snapshot:
+    def refer_to(self, tensor: Tensor, level: int = -1, for_replay: bool = True) -> Operand:
         """A plain tensor's present value, as the region at `level` will obtain it."""
+        if (parameter := zero.parameter_behind(tensor)) is not None and tensor.numel():
+            return ShardedWeight(parameter, tensor)
         storage = tensor.untyped_storage()
         origin = self._origins.get(storage)
         if origin is not None:
@@ -121,8 +130,7 @@ class Tape:
     def _run_recorded(
         self, invocation: Invocation, repeat: Invocation, operands: list[Tensor], written: list[Tensor]
     ) -> Any:
-        for tensor in written:
-            self._expect_write(tensor, repeat)
+        unfinished = [self._expect_write(tensor, repeat, operands) for tensor in written]
         states = (
             generators.states_for((*repeat.args, *repeat.kwargs.values())) if generators.draws(repeat) else []
         )
@@ -132,7 +140,7 @@ class Tape:
         result = self.run_unrecorded(invocation)
         for output, (tensor, origin) in enumerate(zip(written, before, strict=True)):
             if origin is not None:
-                after = _Origin(list(entries), output, origin.writes, uninitialized=False)
+                after = _Origin(list(entries), output, origin.writes, unfinished[output], origin.filled)
                 self._assign(tensor, after)
                 if len(written) == 1:
                     _carry_over(origin, after, View.of(tensor))
@@ -153,12 +161,21 @@ class Tape:
             for entry, clone in zip(entries, origin.clones, strict=False):
                 entry.clone_before = clone
 
-    def _expect_write(self, tensor: Tensor, invocation: Invocation) -> None:
+    def _expect_write(self, tensor: Tensor, invocation: Invocation, operands: list[Tensor]) -> bool:
+        """Says if it fills only a part of a new buffer. A write that reads none of it can be repeated."""
         storage = tensor.untyped_storage()
-        if (origin := self._origins.get(storage)) is not None:
-            origin.writes += 1
-            if invocation.traits.overwrites and tensor.nbytes == storage.nbytes():
-                origin.uninitialized = False
+        if (origin := self._origins.get(storage)) is None:
+            return False
+        origin.writes += 1
+        if not origin.uninitialized or not _sets_every_element(invocation, tensor, operands):
+            return False
+        view = View.of(tensor)
+        if tensor.nbytes == storage.nbytes():
+            origin.filled = [view]
+        elif len(origin.filled) < MOST_PARTS and all(_are_apart(view, part) for part in origin.filled):
+            origin.filled.append(view)
+        origin.uninitialized = False
+        return sum(math.prod(part.shape) * part.dtype.itemsize for part in origin.filled) < storage.nbytes()
 
     def _entry(self, invocation: Invocation, states: generators.States, level: int) -> Entry:
         refer = (
@@ -178,6 +195,24 @@ def _carry_over(before: _Origin, after: _Origin, written: View) -> None:
         if (result := reference()) and result.entry is before.entries[-1] and result.view.is_beside(written):
             result.read_from(after.entries[min(len(before.entries), len(after.entries)) - 1], after.output)
             after.saved.append(reference)
+
+
+def _sets_every_element(invocation: Invocation, written: Tensor, operands: list[Tensor]) -> bool:
+    """Without reading its storage. A scatter of as many elements as there are is a permutation."""
+    if any(other.untyped_storage() is written.untyped_storage() for other in _without(written, operands)):
+        return False
+    if not invocation.traits.scatters:
+        return invocation.traits.overwrites
+    is_plain_write = not (invocation.argument("accumulate") or invocation.argument("reduce"))
+    counted = (
+        invocation.argument("index") if invocation.op.name().startswith("aten::scatter_") else operands[-1]
+    )
+    return is_plain_write and counted.numel() == written.numel()
+
+
+def _are_apart(one: View, other: View) -> bool:
+    (start, end), (other_start, other_end) = one.byte_range(), other.byte_range()
+    return end <= other_start or other_end <= start or one.is_beside(other)
 
 
 def _template(tensor: Tensor) -> Template:

@@ -57,7 +57,7 @@ class Code:
     """The places of the inputs that its forward overwrites."""
     run: Any = None
     complete: Any = None
-    spared: frozenset[int] = frozenset()
+    detached: frozenset[int] = frozenset()
     """The outputs that its backward takes no gradient for."""
 
     def __reduce__(self) -> tuple[Callable[..., Code], tuple[object, ...]]:

@@ -21,7 +21,6 @@ from ..recording import log
 from ._torch.aot import uncached
 from .caching import Code
 from .contest import WORTH_TILING
-from .frontier import Frontier
 from .frontiers import Frontiers
 from .limits import EXTREMES, LEAN, LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
 from .lowering import Lowering, Setup, Stop
@@ -94,19 +93,13 @@ class CompiledGraph:
         return self._frontiers
 
     def costs(self, caps: Caps, *asked: Limits) -> list[Cost]:
-        return self._costs(caps, asked, lambda frontier: list(map(frontier.within, asked)))
-
-    def spread(self, caps: Caps, is_last: bool) -> list[Cost]:
-        return self._costs(caps, ("spread", is_last), lambda frontier: frontier.spread(is_last))
-
-    def _costs(self, caps: Caps, question: object, ask: Callable[[Frontier], list[Pick]]) -> list[Cost]:
-        """Of the picks that `ask` names: as read back where they have been compiled, and else as planned."""
+        """Of the picks for these limits: as read back where they have been compiled, and else as planned."""
 
         def search(frontiers: Frontiers) -> list[Cost]:
-            picks = ask(frontiers.at(frontiers.range_of(caps)))
+            picks = map(frontiers.at(frontiers.range_of(caps)).within, asked)
             return [self._built[p].cost if p in self._built else Cost.of(p.schedule) for p in picks]
 
-        return self._searched((caps, question), "its share of the budget", search)
+        return self._searched((caps, asked), "its share of the budget", search)
 
     def _searched(self, question: object, aim: str, search: Callable[[Frontiers], list[Cost]]) -> list[Cost]:
         def afresh() -> list[Cost]:

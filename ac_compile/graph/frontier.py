@@ -19,9 +19,8 @@ from .contest import Contest
 from .limits import AS_TAGGED, FASTEST, LEAN, LEANEST, LOWEST, UNBUDGETED, UNLIMITED, Limits
 from .pick import Pick
 
-# A spread has this many steps from the leanest plan to the fastest, and from the lowest. It only has to say
-# roughly where each call's share of a budget lies, so its searches are short.
-HELD_LEVELS, PEAK_LEVELS, SPREAD_EFFORT = 8, 4, 0.25
+OFFER_EFFORT = 0.25
+"""For a limit on the held bytes alone, which only says roughly where a call's share of a budget lies."""
 WORTH_HOLDING_LESS = 0.02
 """Of what is held. Running more of the forward again is not worth a smaller gain."""
 MOST_OFF_THE_PEAK = 0.8
@@ -45,15 +44,6 @@ class Frontier:
             self._picks[limits] = found if limits == UNBUDGETED else _as_annotated(found)
             self.solve_seconds = before + time.perf_counter() - start
         return self._picks[limits]
-
-    def spread(self, is_last: bool) -> list[Pick]:
-        """From the fastest to the lowest. What a step's last call holds is in no other call's way."""
-        high, low = (self.within(limits).schedule for limits in (FASTEST, LOWEST))
-        asked = [FASTEST, LOWEST, *(Limits(peak) for peak in _between(low.peak, high.peak, PEAK_LEVELS))]
-        if not is_last:
-            least = self.within(LEANEST).schedule.held
-            asked += LEAN, LEANEST, *(Limits(held=held) for held in _between(least, high.held, HELD_LEVELS))
-        return list(map(self.within, asked))
 
     @cached_property
     def contest(self) -> Contest:
@@ -88,7 +78,7 @@ class Frontier:
         if limits.admit(pick.schedule):
             return pick
         peak = min(limits.peak, pick.schedule.peak + _passing_through(pick))
-        effort = SPREAD_EFFORT if limits.peak == UNLIMITED else 1.0
+        effort = OFFER_EFFORT if limits.peak == UNLIMITED else 1.0
         return pick.on(pick.holding(peak, limits.held, effort).attempt(peak))
 
 
@@ -127,7 +117,3 @@ def _passing_through(pick: Pick) -> int:
     problem = pick.lifted.problem
     boundary = problem.ops[problem.boundary]
     return problem.size_of(boundary.reads) + problem.size_of(boundary.writes)
-
-
-def _between(low: int, high: int, levels: int) -> list[int]:
-    return [low + (high - low) * level // levels for level in range(1, levels) if high > low]

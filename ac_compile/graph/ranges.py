@@ -17,13 +17,12 @@ from typing import Any
 from torch import fx
 
 from ..budget import Budget
-from ..joint import Dimension, Sizes, dimensions, rounded
+from ..joint import Dimension, Sizes, dimensions
+from ..rounding import RUNGS, rounded
 
 # A range ends where the peak with nothing recomputed passes these multiples of the limit. Sizes in
 # the first range pay nothing, and there are few enough for Dynamo's limit of eight compilations.
 LEVELS = (1, 2, 4, 16)
-RUNGS = 2
-"""Sizes at which a range may end, for each doubling. Few, as looking at a size means lifting the graph."""
 FURTHEST = 64
 """Times the size in the call. It bounds the search for a range's end when the peak hardly grows."""
 MOST_GUESSES = 4

@@ -10,7 +10,8 @@ from torch import fx
 
 from ..cost.calls import Call
 from ..cost.times import loop_length
-from ..joint import ops, rounded
+from ..joint import ops
+from ..rounding import rounded
 from ._torch.calling import has_lowering
 
 # Inductor has lowerings for these, but they call a library or a template.

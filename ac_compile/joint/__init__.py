@@ -4,7 +4,7 @@ from ._torch import aot, fakes, ops, symbols
 from ._torch.dimensions import Dimension, declared_ranges, dimensions
 from ._torch.ops import base_of, is_element, leaves, named_arguments
 from .clean import clean
-from .sizes import Sizes, rounded
+from .sizes import Sizes
 from .tags import Tags, Wish
 
 __all__ = [
@@ -22,6 +22,5 @@ __all__ = [
     "leaves",
     "named_arguments",
     "ops",
-    "rounded",
     "symbols",
 ]

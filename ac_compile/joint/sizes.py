@@ -21,12 +21,6 @@ ASSUMED_SIZE = 4096
 """For a size that depends on data and has no known bound. A plan's notes say when it was used."""
 
 
-def rounded(size: int, rungs: int, *, up: bool = True) -> int:
-    """To a ladder with this many rungs from one power of two to the next: with 2, to 64, 96, 128, 192."""
-    rung = max((1 << max(size.bit_length() - 1, 0)) // rungs, 1)
-    return (size + up * (rung - 1)) // rung * rung
-
-
 class Sizes:
     """Evaluates sizes over a range of shapes, given as each symbol's lowest and highest value.
 

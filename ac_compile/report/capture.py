@@ -11,11 +11,12 @@ import torch
 from torch import fx, nn
 
 from ..cost.hardware import Hardware
+from ..integrations.huggingface import layers_in_sight
+from ..integrations.masks import drop_needless_masks
 from ..joint import ops
-from ..training.huggingface import layers_in_sight
-from ..training.masks import drop_needless_masks
+from ..segments.blocks import stacked_in
 from . import _torch as tracing
-from .layers import Layers, NotRepeated, blocks_of, repeated_layers, shortened
+from .layers import Layers, NotRepeated, repeated_layers, shortened
 from .parts import Parts
 from .stages import Part, Stage
 
@@ -146,7 +147,7 @@ class _Tracer:
         self.step, self.hardware, self.use, self.progress = step, hardware, use, progress
         self.notes: tuple[str, ...] = ()
         self._held = step.model_tensors()
-        self._blocks = [block for module in step.modules() for block in blocks_of(module)]
+        self._blocks = stacked_in(step.modules())
         self._shortened: list[Layers] = []
         self._is_traced = False
 

@@ -16,12 +16,14 @@ import torch
 from torch import fx
 
 from ..budget import fits
-from ..graph import Cost, Pick
+from ..graph import Pick
 from ..inductor.fusion import is_elementwise
-from ..joint import ops, rounded
+from ..joint import ops
 from ..lift import Lifted
 from ..planner import Kind, Problem
 from ..planner.simulator import Simulator
+from ..rounding import rounded
+from ..step import Option, StepPlan, solver
 from .stages import Part, Stages
 
 # Each search is at a size a quarter larger than the best so far. They are brief, as this is an estimate.
@@ -36,16 +38,16 @@ _ACCUMULATING = ("addmm", "index_put", "index_add", "scatter_add")
 class _Growing:
     """In one order of ops, the memory at each is a parabola in the size."""
 
-    def __init__(self, pick: Pick, powers: Sequence[int], built: Cost) -> None:
+    def __init__(self, pick: Pick, powers: Sequence[int], built: Option) -> None:
         self._problem, self._powers = pick.lifted.problem, powers
         self._overshoot, self._past_forward = max(built.peak - pick.schedule.peak, 0), built.past_forward
         self._simulators = [Simulator(_scaled(self._problem, powers, scale)) for scale in range(3)]
         self._follow(pick.schedule.order)
 
-    def at(self, scale: float) -> Cost:
+    def at(self, scale: float) -> Option:
         *heights, held = self._terms @ np.array([1, scale, scale**2])
         peak = round(max(heights) + scale * self._overshoot)
-        return Cost(peak, round(held), 0.0, round(scale * self._past_forward))
+        return Option(peak, round(held), 0.0, round(scale * self._past_forward))
 
     def search_at(self, scale: float) -> None:
         """The lowest schedule for one size holds on to what is small there, and large at another."""
@@ -65,7 +67,8 @@ class Growth:
     def __init__(self, stages: Stages, limit: int, inputs: int) -> None:
         self._stages, self._limit, self._inputs = stages, limit, inputs
         leanest = stages.leanest
-        self._picks, self._built = leanest.picks, dict(zip(leanest.picks, leanest.costs, strict=True))
+        self._picks = stages.picks(leanest)
+        self._built = dict(zip(self._picks, leanest.options, strict=True))
         self._parts = {
             pick: s.part for s, pick in zip(stages.stages, self._picks, strict=True) if pick and s.part
         }
@@ -88,7 +91,7 @@ class Growth:
         if is_sequence:
             largest = rounded(largest, ROUGHLY, up=False)
         # At the size that was traced, the real plan knows better.
-        is_within = fits(self._stages.lowest.cost.peak + self._inputs, self._limit)
+        is_within = fits(self._stages.lowest.peak + self._inputs, self._limit)
         return max(largest, size) if is_within else min(largest, size - 1)
 
     def _reach(self, growing: dict[Pick, _Growing], size: int) -> int:
@@ -98,12 +101,11 @@ class Growth:
             costs = [
                 own[pick]
                 if pick
-                else Cost(round(stage.plainly.peak * scale), round(stage.plainly.held * scale), 0.0)
+                else Option(round(stage.plainly.peak * scale), round(stage.plainly.held * scale))
                 for stage, pick in zip(self._stages.stages, self._picks, strict=True)
             ]
-            return not fits(
-                self._stages.chain_at(scale).least_peak(costs) + round(self._inputs * scale), self._limit
-            )
+            lowest = solver.with_least_peak(StepPlan(self._stages.outline_at(scale), tuple(costs)))
+            return not fits(lowest.peak + round(self._inputs * scale), self._limit)
 
         most = size
         while most < MOST and not is_over(most):

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 
 from torch import Tensor, nn
 
-from ..training.sharded import ShardedUnit, Sharding, sharding_among
+from ..watch import ShardedUnit, Sharding, sharding_among
 from .checks import require_count, require_one_of
 
 STRATEGIES = ("fsdp", "ddp")

@@ -14,7 +14,8 @@ from itertools import islice
 from torch import nn
 
 from ..joint.names import dotted
-from ..training.chain import Link, Section
+from ..segments import cutting
+from ..segments.forecast import Link
 
 FEWEST = 10
 """Layers. With fewer, `compile` keeps the graph whole, and so does the report."""
@@ -48,13 +49,6 @@ class Place:
     """The one whose surroundings it has."""
 
 
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The members of its outermost lists."""
-    if isinstance(model, nn.ModuleList):
-        return list(model)
-    return [block for child in model.children() for block in blocks_of(child)]
-
-
 def repeated_layers(model: nn.Module) -> list[Layers]:
     found = []
     for name, layers in model.named_modules():
@@ -78,7 +72,9 @@ def shortened(lists: Sequence[Layers]) -> Iterator[None]:
             layers.modules.extend(islice(members, len(layers.modules), None))
 
 
-def places_of(sections: Sequence[Section], links: Sequence[Link], lists: Sequence[Layers]) -> list[Place]:
+def places_of(
+    sections: Sequence[cutting.Section], links: Sequence[Link], lists: Sequence[Layers]
+) -> list[Place]:
     """The sections that the whole model would have had."""
     places = [[Place(section.block, at, at)] for at, section in enumerate(sections)]
     for layers in lists:

@@ -15,8 +15,10 @@ from ..cost.hardware import Hardware
 from ..graph import CompiledGraph, Setup, Source
 from ..joint import aot, leaves, ops
 from ..lift import Target
-from ..training import outputs, sections
-from ..training.chain import Link, Section, links_of, plain_cost
+from ..segments import cutting, outputs
+from ..segments.blocks import traced_stacks
+from ..segments.forecast import Link, links_of, without_backward
+from ..segments.sections import is_deep
 from . import _torch as tracing
 from .layers import Layers, NotRepeated, Place, places_of
 from .stages import Part, Stage
@@ -33,27 +35,27 @@ class Parts:
     ) -> None:
         self._module, self._inputs, self._hardware = module, inputs, hardware
         self._weights = set(map(id, weights))
-        self._sections = sections.best_cut(module)
+        self._sections = cutting.sections_of(module, traced_stacks())
         returned = leaves(module.graph.output_node().args)
         self._links, self._doubled = (
             links_of(self._sections, returned, partial(self._bytes, scale)) for scale in (1, 2)
         )
         self._places = places_of(self._sections, self._links, shortened)
-        self.is_deep = sections.is_deep([self._sections[place.like] for place in self._places])
+        self.is_deep = is_deep([self._sections[place.like] for place in self._places])
         if shortened and not self.is_deep:
             raise NotRepeated
 
     def whole(self) -> Part:
-        return self._traced(self._module, self._inputs, "") or tracing.no_backward()
+        return self._traced(self._module, self._inputs, "", True) or tracing.no_backward()
 
     def cut(self) -> list[Stage]:
         given = dict(zip(self._module.graph.find_nodes(op="placeholder"), self._inputs, strict=True))
-        firsts: dict[object, Section] = {}
+        firsts: dict[object, cutting.Section] = {}
 
         @cache
-        def part_of(section: Section) -> Part | None:
-            module = section.as_graph(self._module, section is self._sections[-1])
-            return self._traced(module, section.examples(given), section.block)
+        def part_of(section: cutting.Section) -> Part | None:
+            module = section.as_graph(self._module, is_last := section is self._sections[-1])
+            return self._traced(module, section.examples(given), section.block, is_last)
 
         @cache
         def repeats(part: Part | None) -> tuple[bool, int]:
@@ -61,7 +63,9 @@ class Parts:
             if part is None:
                 return False, 0
             joint = part.frontiers.joint.graph
-            return outputs.can_run_twice(joint), outputs.draws(joint) * self._bytes(1, torch.get_rng_state())
+            return outputs.can_run_twice(joint), outputs.has_random_ops(joint) * self._bytes(
+                1, torch.get_rng_state()
+            )
 
         def stage(place: Place) -> Stage:
             section = self._sections[place.like]
@@ -72,7 +76,7 @@ class Parts:
                 passing = max(like.passing, links[place.own].passing)
                 return replace(like, passing=passing, handed_on=like.handed_on * can_run_twice, state=state)
 
-            plainly = plain_cost(section, partial(self._bytes, 1))
+            plainly = without_backward(section, partial(self._bytes, 1))
             return Stage(part, place.block, link(self._links), link(self._doubled), plainly)
 
         stages = list(map(stage, self._places)) if any(place.block for place in self._places) else []
@@ -80,7 +84,9 @@ class Parts:
             tracing.no_backward()
         return stages
 
-    def _traced(self, module: fx.GraphModule, inputs: Sequence[Any], block: str) -> Part | None:
+    def _traced(
+        self, module: fx.GraphModule, inputs: Sequence[Any], block: str, is_last: bool
+    ) -> Part | None:
         hardware = self._hardware
         target = Target(fused=True, profile=hardware.profile, probes=hardware.is_present)
         graph = CompiledGraph(Source(module, inputs), Setup(target, True), is_quiet=True)
@@ -94,7 +100,9 @@ class Parts:
             )
         places = {place for place, value in enumerate(inputs) if id(value) in self._weights}
         placeholders = frontiers.joint.graph.find_nodes(op="placeholder")
-        return Part(graph, frontiers, tuple(aot.input_position(n) in places for n in placeholders), block)
+        return Part(
+            graph, frontiers, tuple(aot.input_position(n) in places for n in placeholders), block, is_last
+        )
 
     def _bytes(self, scale: int, tensor: Tensor) -> int:
         """With a batch so many times as large. A size that depends on data never crosses a cut."""

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from ..graph import LOWEST, Cost
 from ..planner import Kind
-from .stages import Stages, forward_seconds
+from ..segments.offers import option_of
+from ..step import Option, StepPlan
+from .stages import Stages, cost_of, forward_seconds
 
 PLAIN, CHECKPOINTING, FUSED, OURS = (
     "no checkpointing",
@@ -26,13 +28,14 @@ class Rival(NamedTuple):
 
 def checkpointing(cut: Stages) -> dict[str, Cost]:
     """Each block keeps only its outputs, and runs its forward again. A fused loss costs no time."""
-    costs = list(cut.usual.costs)
-    for place, (stage, pick) in enumerate(zip(cut.stages, cut.usual.picks, strict=True)):
+    costs = list(cut.usual.options)
+    for place, (stage, pick) in enumerate(zip(cut.stages, cut.picks(cut.usual), strict=True)):
         if stage.block and pick:
             outputs = sum(buffer.size for buffer in pick.lifted.problem.buffers if buffer.kind is Kind.OUTPUT)
-            costs[place] = Cost(costs[place].peak, outputs, costs[place].seconds + forward_seconds(pick))
-    found = {CHECKPOINTING: cut.chain.cost(costs, None)}
+            costs[place] = Option(costs[place].peak, outputs, costs[place].seconds + forward_seconds(pick))
+    found = {CHECKPOINTING: cost_of(StepPlan(cut.outline, tuple(costs)))}
     if (head := cut.stages[-1]).part and not head.block:
-        lowest = Cost.of(head.part.frontier.within(LOWEST).schedule)
-        found[FUSED] = cut.chain.cost([*costs[:-1], replace(lowest, seconds=costs[-1].seconds)], None)
+        lowest = option_of(Cost.of(head.part.frontier.within(LOWEST).schedule), LOWEST)
+        fused = replace(lowest, seconds=costs[-1].seconds)
+        found[FUSED] = cost_of(StepPlan(cut.outline, (*costs[:-1], fused)))
     return found

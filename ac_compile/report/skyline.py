@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..training.sharing import heights
-from .stages import Planned, Stages
+from ..step import StepPlan
+from .stages import Stages
 
 POINTS = 600  # About one for each pixel of the chart.
 
@@ -25,21 +25,21 @@ class Skyline:
         return max(self.heights)
 
 
-def skyline(stages: Stages, planned: Planned) -> Skyline:
-    """Each point is the highest in its stretch, so the peak is kept."""
-    chain, forward, backward = stages.chain, [], []
-    *peaks, _ = heights(planned.costs, chain.around(planned.costs, planned.slots))
-    below = chain.below(planned.costs, planned.slots)
-    for place, (pick, cost) in enumerate(zip(planned.picks, planned.costs, strict=True)):
+def skyline(stages: Stages, planned: StepPlan) -> Skyline:
+    """Each point is the highest in its interval, so the peak is kept."""
+    forward, backward, peaks, remaking = [], [], planned.heights, planned.remaking
+    base = stages.sharding.throughout + stages.slack + sum(stage.link.state for stage in stages.stages)
+    below = [base + saved - dropped for saved, dropped in zip(planned.below, planned.dropped, strict=False)]
+    for place, (pick, cost) in enumerate(zip(stages.picks(planned), planned.options, strict=True)):
         seconds, levels, turn = np.zeros(2), np.array([cost.peak, 0]), 1
         if pick:
             seconds = np.array([pick.lifted.problem.ops[op].seconds for op in pick.schedule.order])
             seconds *= cost.seconds / (seconds.sum() or 1.0)  # Fusion takes some off the sum.
             levels = (pick.timeline.heights * (cost.peak / (pick.schedule.peak or 1))).round().astype(int)
             turn = pick.timeline.boundary + 1
-        if planned.slots and place in chain.row:
-            seconds[turn] += chain.rerun_seconds(planned.slots) / len(chain.row)
-        later = levels[turn:] + peaks[2 * place + 1] - levels[turn:].max() if len(planned.picks) > 1 else None
+        if remaking and place in remaking.places:
+            seconds[turn] += planned.rerun_seconds / len(remaking.places)
+        later = levels[turn:] + peaks[2 * place + 1] - levels[turn:].max() if len(below) > 1 else None
         forward.append((seconds[:turn], levels[:turn] + below[place]))
         backward.append((seconds[turn:], levels[turn:] + below[place] if later is None else later))
     pieces = [*forward, *reversed(backward), (np.zeros(1), np.array([peaks[0]]))]

@@ -1,10 +1,10 @@
-"""A traced step as the graphs that `compile` would run, and the plans that they have together."""
+"""A traced step as the segments that `compile` would run. The same solver plans them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import compress
 
 from ..budget import fits
@@ -23,8 +23,10 @@ from ..graph import (
 from ..graph.frontiers import Frontiers
 from ..inductor import is_padded_on_gpu
 from ..joint import ops
-from ..training.chain import SLACK, Arrangement, Chain, Link, Offers, costs_in, offers_of
-from ..training.sharded import Sharding
+from ..segments.forecast import SLACK, Link, outline_of
+from ..segments.offers import PlanOffer, limits_for, option_of
+from ..step import Fixed, Offer, Option, Outline, Room, StepPlan, solver
+from ..watch import Sharding
 from .curve import budgets_between, sketch, undominated
 from .holdings import Parallel
 
@@ -36,8 +38,8 @@ that follow them, and what each hands on is then held."""
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """A graph with a backward. It may serve many stages."""
+class Part(PlanOffer):
+    """A graph with a backward. It may serve many stages. Each option's way is the limits that it answers."""
 
     graph: CompiledGraph
     frontiers: Frontiers
@@ -45,13 +47,43 @@ class Part:
     """For each placeholder of the joint graph."""
     block: str = ""
     """The module that it was traced from."""
+    is_last: bool = True
     _built: dict[Limits, Cost] = field(default_factory=dict)
 
     @property
     def frontier(self) -> Frontier:
         return self.frontiers.at(self.frontiers.call)
 
-    def cost(self, limits: Limits) -> Cost:
+    @property
+    def least(self) -> Limits:
+        return LOWEST if self.is_last else LEANEST
+
+    def planned(self, *asked: Limits) -> list[Option]:
+        return [option_of(self._cost(limits), limits) for limits in asked]
+
+    def usual(self) -> Option:
+        return self.planned(UNBUDGETED)[0]
+
+    def lowest(self) -> Option:
+        return self.planned(self.least)[0]
+
+    def slowdown(self, built: Option) -> float:
+        return built.seconds / self.fastest().seconds
+
+    def build(self, option: Option, room: Room | None, negligible: float) -> Option:
+        limits = limits_for(option, room)
+        (found,) = self.planned(limits)
+        is_lowest = self.frontier.within(limits) is self.frontier.within(self.least)
+        if is_lowest or not fits(found.peak, limits.peak):
+            found = self.lowest()
+        return min(found, option, key=lambda each: each.seconds) if option.way else found
+
+    @cached_property
+    def forward_share(self) -> float:
+        usual = self.frontier.within(UNBUDGETED)
+        return forward_seconds(usual) / (usual.schedule.seconds or 1.0)
+
+    def _cost(self, limits: Limits) -> Cost:
         """Code that is over another plan is made again for less. The lowest have no such way out."""
         if limits not in (LOWEST, LEANEST):
             return Cost.of(self.frontier.within(limits).schedule)
@@ -80,10 +112,10 @@ class Part:
 class Stage:
     part: Part | None
     block: str = ""
-    link: Link = Link(0, 0, 0)  # noqa: RUF009
-    doubled: Link = Link(0, 0, 0)  # noqa: RUF009
+    link: Link = Link()  # noqa: RUF009
+    doubled: Link = Link()  # noqa: RUF009
     """For twice the batch."""
-    plainly: Cost = Cost(0, 0, 0.0)  # noqa: RUF009
+    plainly: Option = Option(0, 0)  # noqa: RUF009
     """If it has no backward."""
 
     def link_at(self, scale: float) -> Link:
@@ -92,17 +124,13 @@ class Stage:
         return replace(self.link, left=left, passing=passing, handed_on=handed_on)
 
 
-@dataclass(frozen=True)
-class Planned:
-    picks: Sequence[Pick | None]
-    costs: Sequence[Cost]
-    slots: int | None
-    cost: Cost
-
-
 def forward_seconds(pick: Pick) -> float:
     seconds = [pick.lifted.problem.ops[op].seconds for op in pick.schedule.order]
     return pick.schedule.seconds * sum(seconds[: pick.timeline.boundary]) / (sum(seconds) or 1.0)
+
+
+def cost_of(plan: StepPlan) -> Cost:
+    return Cost(plan.peak, plan.below[-1], plan.seconds)
 
 
 class Stages:
@@ -115,79 +143,71 @@ class Stages:
         self.parts = [*dict.fromkeys(stage.part for stage in stages if stage.part)]
 
     @cached_property
-    def chain(self) -> Chain:
-        return self.chain_at(1)
+    def outline(self) -> Outline:
+        return self.outline_at(1)
 
-    def chain_at(self, scale: float) -> Chain:
+    def outline_at(self, scale: float) -> Outline:
+        throughout = self.sharding.throughout + self.slack
+        return outline_of(self.links_at(scale), self._offers, throughout, self.sharding.at_ends)
+
+    def links_at(self, scale: float) -> list[Link]:
         """Under FSDP each block is a graph of its own, and so keeps its input."""
         links, is_sharded = [], self.parallel.shards > 1
         for stage in self.stages:
             link, shards = stage.link_at(scale), self.parallel.shards if stage.block else 1
-            handed_on, seconds = 0 if is_sharded else link.handed_on, self._forward_seconds[stage.part]
-            links.append(
-                replace(link, left=-(-link.left // shards), handed_on=handed_on, forward_seconds=seconds)
-            )
+            link = replace(link, left=-(-link.left // shards), handed_on=0 if is_sharded else link.handed_on)
+            links.append(replace(link, forward_share=stage.part.forward_share) if stage.part else link)
         if is_sharded and len(links) > 1:
             more = round(AROUND_A_SHARDED_HEAD * scale * self.stages[-2].plainly.held)
             links[-1] = replace(links[-1], passing=links[-1].passing + more)
-        return Chain(links, self.sharding.throughout + self.slack, self.sharding.at_ends)
+        return links
+
+    def picks(self, plan: StepPlan) -> list[Pick | None]:
+        pairs = zip(self.stages, plan.options, strict=True)
+        return [stage.part.frontier.within(option.way) if stage.part else None for stage, option in pairs]
 
     @cached_property
-    def usual(self) -> Planned:
-        return self.all_within(UNBUDGETED)
+    def usual(self) -> StepPlan:
+        return solver.usual(self.outline)
 
     @cached_property
     def fastest_seconds(self) -> float:
         return sum(s.part.frontier.contest.planner.fastest.seconds for s in self.stages if s.part) or 1.0
 
     @cached_property
-    def lowest(self) -> Planned:
-        return self._arranged(self.chain.lowest(self._offers))
+    def lowest(self) -> StepPlan:
+        floor = solver.lowest(self.outline)
+        return solver.choose(self.outline, floor.peak) or floor
 
     @property
-    def leanest(self) -> Planned:
+    def leanest(self) -> StepPlan:
         """The plans that reach furthest as the step grows."""
-        return self._arranged(self.chain.leanest(self._offers))
+        return solver.each_on(self.outline, lambda offer: offer.lowest())
 
-    def within(self, limit: int | None) -> Planned:
+    def within(self, limit: int | None) -> StepPlan:
         """The lowest, if none is."""
         if limit is None:
             return self.all_within(AS_TAGGED)
-        found = self.chain.within(self._offers, Limits(limit))
-        return self._arranged(found) if found else self.lowest
+        found = solver.solve(self.outline, limit)
+        return found if found.fits else self.lowest
 
-    def curve(self, chosen: Planned) -> list[Cost]:
-        high, low = self.all_within(FASTEST).cost, self.lowest.cost
-        between = (self.within(budget).cost for budget in budgets_between(high.peak, low.peak))
-        return undominated([high, chosen.cost, *between], low, chosen.cost)
+    def curve(self, chosen: StepPlan) -> list[Cost]:
+        high, low = cost_of(self.all_within(FASTEST)), cost_of(self.lowest)
+        between = (solver.choose(self.outline, budget) for budget in budgets_between(high.peak, low.peak))
+        return undominated(
+            [high, cost_of(chosen), *map(cost_of, filter(None, between))], low, cost_of(chosen)
+        )
 
-    def all_within(self, limits: Limits) -> Planned:
-        picks = [stage.part.frontier.within(limits) if stage.part else None for stage in self.stages]
-        costs = [stage.part.cost(limits) if stage.part else stage.plainly for stage in self.stages]
-        return Planned(picks, costs, None, self.chain.cost(costs, None))
-
-    @cached_property
-    def _forward_seconds(self) -> dict[Part | None, float]:
-        return {None: 0.0} | {part: forward_seconds(part.frontier.within(UNBUDGETED)) for part in self.parts}
+    def all_within(self, limits: Limits) -> StepPlan:
+        options = (stage.part.planned(limits)[0] if stage.part else stage.plainly for stage in self.stages)
+        return StepPlan(self.outline, tuple(options))
 
     @cached_property
-    def _offers(self) -> list[Offers]:
-        def costs(part: Part, *asked: Limits) -> list[Cost]:
-            return list(map(part.cost, asked))
-
-        def offered(part: Part) -> Offers:
-            is_last = all(stage.part is not part for stage in self.stages[:-1])
-            if is_last and self.parallel.shards > 1:  # FSDP's hooks see the logits, so they exist whole.
-                return {UNBUDGETED: part.cost(UNBUDGETED)}
-            return offers_of(partial(costs, part), is_last)
-
-        offers = {part: offered(part) for part in self.parts}
-        return [offers[stage.part] if stage.part else {FASTEST: stage.plainly} for stage in self.stages]
-
-    def _arranged(self, found: Arrangement) -> Planned:
-        pairs = zip(self.stages, found.asked, strict=True)
-        picks = [stage.part.frontier.within(asked) if stage.part else None for stage, asked in pairs]
-        return Planned(picks, costs_in(self._offers, found.asked), found.slots, found.cost)
+    def _offers(self) -> list[Offer]:
+        offers: list[Offer] = [stage.part or Fixed(stage.plainly) for stage in self.stages]
+        if len(offers) > 1 and self.parallel.shards > 1:  # FSDP's hooks see the logits, so they exist whole.
+            offers[-1] = offers[-1] if offers[-1] in offers[:-1] else Fixed(offers[-1].usual())
+        return offers
 
 
 class OneGraph(Stages):
@@ -200,20 +220,14 @@ class OneGraph(Stages):
         self._frontier = part.frontier
 
     @cached_property
-    def lowest(self) -> Planned:
-        return self.all_within(LOWEST)
+    def lowest(self) -> StepPlan:
+        return solver.lowest(self.outline)
 
-    @property
-    def leanest(self) -> Planned:
-        return self.lowest
+    def within(self, limit: int | None) -> StepPlan:
+        return super().within(limit) if fits(self.lowest.peak, limit) else self.lowest
 
-    def within(self, limit: int | None) -> Planned:
-        if not fits(self.lowest.cost.peak, limit):
-            return self.lowest
-        found = self.all_within(Limits.of(limit and limit - self.sharding.throughout))
-        return found if fits(found.cost.peak, limit) and found.picks != self.lowest.picks else self.lowest
-
-    def curve(self, chosen: Planned) -> list[Cost]:
-        (pick,) = filter(None, chosen.picks)
-        found = (self.chain.cost([Cost.of(schedule)], None) for schedule in sketch(self._frontier, pick))
-        return undominated(list(found), self.lowest.cost, chosen.cost)
+    def curve(self, chosen: StepPlan) -> list[Cost]:
+        (pick,) = filter(None, self.picks(chosen))
+        options = (option_of(Cost.of(schedule), None) for schedule in sketch(self._frontier, pick))
+        found = [cost_of(StepPlan(self.outline, (option,))) for option in options]
+        return undominated(found, cost_of(self.lowest), cost_of(chosen))

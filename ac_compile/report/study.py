@@ -12,13 +12,15 @@ from ..budget import Budget, fits
 from ..cost.hardware import Hardware
 from ..graph import Reach
 from ..plan import Plan
+from ..segments.forecast import gradients_after
+from ..step import StepPlan
 from . import rivals
 from .capture import Captured, Example, Progress, capture
 from .growth import Growth
 from .holdings import Held, Parallel
 from .rivals import Rival
 from .skyline import Skyline, skyline
-from .stages import OneGraph, Planned, Stages
+from .stages import OneGraph, Stages, cost_of
 from .tensors import Row, describe
 
 MOST_SECONDS = 10**6
@@ -144,7 +146,7 @@ class _Planning:
             for p in stages.parts
         ):
             raise OverflowError
-        asked = wish.in_bytes(self._usual_peak, lambda: stages.lowest.cost.peak)
+        asked = wish.in_bytes(self._usual_peak, lambda: stages.lowest.peak)
         budget = self._within_room(asked)
         planned = stages.lowest if wish.lowest else stages.within(budget)
         plan, rows = describe(stages, planned, has_budget=budget is not None)
@@ -174,16 +176,16 @@ class _Planning:
         """Inductor writes code only for a device that is here."""
         if self.hardware.is_present and isinstance(self.stages, OneGraph):
             return self.stages.parts[0].graph.unbudgeted(Reach.CALL).peak + self.stages.sharding.throughout
-        return self.stages.usual.cost.peak
+        return self.stages.usual.peak
 
     def _within_room(self, asked: int | None) -> int | None:
         if self.room is None or not self.question.fills_device:
             return asked
         return max(self.room if asked is None else min(asked, self.room), 0)
 
-    def _rivals(self, planned: Planned, budget: int | None) -> tuple[Rival, ...]:
+    def _rivals(self, planned: StepPlan, budget: int | None) -> tuple[Rival, ...]:
         others = rivals.checkpointing(self.cut) if self.cut else {}
-        costs = {rivals.PLAIN: self.stages.usual.cost, **others, rivals.OURS: planned.cost}
+        costs = {rivals.PLAIN: cost_of(self.stages.usual), **others, rivals.OURS: cost_of(planned)}
         return tuple(
             Rival(
                 name,
@@ -194,13 +196,14 @@ class _Planning:
             for name, cost in costs.items()
         )
 
-    def _at_peak(self, planned: Planned, rows: Iterable[Row]) -> tuple[int, int]:
+    def _at_peak(self, planned: StepPlan, rows: Iterable[Row]) -> tuple[int, int]:
         """The gradients, and what is gathered."""
-        chain, sharding = self.stages.chain, self.stages.sharding
-        if chain.peaks_at_the_end(planned.costs, planned.slots):
-            return chain.gradients_after()[-1], sharding.throughout + sharding.at_ends
-        later = slice(chain.peak_place(planned.costs, planned.slots) + 1, None)
-        pairs = zip(self.stages.stages[later], chain.links[later], strict=True)
+        links, sharding = self.stages.links_at(1), self.stages.sharding
+        at_the_end, *others = planned.heights
+        if at_the_end > max(others):
+            return gradients_after(links)[-1], sharding.throughout + sharding.at_ends
+        later = slice(planned.peak_place + 1, None)
+        pairs = zip(self.stages.stages[later], links[later], strict=True)
         shards = sum(link.left for stage, link in pairs if stage.block) * (self.question.parallel.shards > 1)
         return shards + sum(row.peak_bytes for row in rows if row.fate == "gradient"), sharding.throughout
 

@@ -14,7 +14,8 @@ from ..joint import base_of
 from ..joint.tags import Wish
 from ..plan import Plan, TensorInfo, folded, together
 from ..planner import Kind
-from .stages import Part, Planned, Stage, Stages
+from ..step import StepPlan
+from .stages import Part, Stage, Stages
 
 HANDED_ON = "a later block reads it"
 
@@ -42,13 +43,13 @@ class Row:
         return self.at_peak * self.tensor.nbytes
 
 
-def describe(stages: Stages, planned: Planned, has_budget: bool) -> tuple[Plan, tuple[Row, ...]]:
+def describe(stages: Stages, planned: StepPlan, has_budget: bool) -> tuple[Plan, tuple[Row, ...]]:
     """The rows come largest first."""
-    place, last = stages.chain.peak_place(planned.costs, planned.slots), len(stages.stages) - 1
+    place, last = planned.peak_place, len(stages.stages) - 1
     known: dict[tuple[Pick, bool], tuple[Plan, list[Row], list[Row]]] = {}
     plans: list[Plan] = []
     rows: list[Row] = []
-    for at, (stage, pick) in enumerate(zip(stages.stages, planned.picks, strict=True)):
+    for at, (stage, pick) in enumerate(zip(stages.stages, stages.picks(planned), strict=True)):
         if not (part := stage.part) or not pick:
             continue
         if (pick, at == last) not in known:
@@ -61,18 +62,18 @@ def describe(stages: Stages, planned: Planned, has_budget: bool) -> tuple[Plan, 
         saved, repeated = (tuple(_renamed(x, stage) for x in each) for each in (plan.saved, plan.recomputed))
         plans.append(replace(plan, saved=saved, recomputed=repeated))
     at_peak = [row.tensor for row in rows for _ in range(row.at_peak)] if last else plans[0].at_peak
-    plan = together(plans, planned.cost.peak, planned.cost.seconds / stages.fastest_seconds, at_peak)
-    notes = *plan.notes, *stages.chain.notes(planned.slots)
+    plan = together(plans, planned.peak, planned.seconds / stages.fastest_seconds, at_peak)
+    notes = *plan.notes, *([planned.remaking.note()] if planned.remaking else [])
     return replace(plan, notes=notes), tuple(sorted(_merged(rows), key=lambda row: -row.nbytes))
 
 
-def _placed(row: Row, stages: Stages, planned: Planned, at: int, peak_place: int) -> Row:
+def _placed(row: Row, stages: Stages, planned: StepPlan, at: int, peak_place: int) -> Row:
     """At the peak, earlier stages hold what they saved, and later ones have left their gradients."""
     if at > peak_place:
         is_whole = stages.parallel.shards == 1 or not stages.stages[at].block
         row = replace(row, at_peak=row.count * (row.fate == "gradient" and is_whole))
-    if row.why == HANDED_ON and planned.slots and at in stages.chain.row:
-        is_kept = at < min(peak_place, stages.chain.row[0] + planned.slots)
+    if row.why == HANDED_ON and (remaking := planned.remaking) and at in remaking.places:
+        is_kept = at < min(peak_place, remaking.places[0] + remaking.slots)
         return replace(row, fate="recomputed", why="only a few blocks' outputs fit", at_peak=int(is_kept))
     return row
 

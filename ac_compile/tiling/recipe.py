@@ -9,7 +9,8 @@ from functools import cached_property
 import torch
 from torch import fx
 
-from ..joint import fakes, nodes, rounded, turns
+from ..joint import fakes, nodes, turns
+from ..rounding import rounded
 from . import _torch, masks, prepare, survey
 from .builder import Builder
 from .early import EarlyGradients, find_early_gradients, move_early

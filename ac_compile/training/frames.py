@@ -1,144 +1,92 @@
-"""What becomes of each graph that Dynamo captures under `compile`."""
+"""The functions through which Dynamo enters a model or a block. A graph's role is read from its frame's name.
+
+Dynamo keeps its graphs, counts its recompiles and learns which sizes vary by code object. So each compiled
+call, and each kind of block in it, has a copy of its own.
+"""
 
 from __future__ import annotations
 
-import types
-import warnings
-import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+import enum
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
 
-from torch import fx
+import torch
 
-from ..eager import dispatch
-from ..graph import Code, Setup, is_last_recompile
-from ..lasting import WhileNeeded
-from ..recording import record
-from . import huggingface, masks
-from ._torch import dynamo, parallel
-from ._torch.cutting import Section
-from ._torch.kept import Kept
-from .assigning import GraphCall, admitted
-from .cut import Compiled
-from .graphs import Role, StepGraph
-from .inference import InferenceGraph
-from .sections import Sections, worth_cutting
-from .stand_ins import BLOCK_FRAME, MODEL_FRAME, Scope, scope
-from .step import current
+from ..graph import with_own_cache
+from ..segments import dynamo
+from ..segments.blocks import Block, Standing
+from ..segments.graphs import Role
 
-MOST_IN_A_ROW, MOST_IN_A_ROW_IF_DYNAMIC = 4, 5
-"""Calls in which a frame is compiled to the same graph. Its guards are then on a counter, not sizes."""
+Frame = Callable[..., Any]
+MODEL_FRAME, BLOCK_FRAME, LONE_FRAME = "ac_compile_model", "ac_compile_block", "ac_compile_module"
 _ROLES = {MODEL_FRAME: Role.MODEL, BLOCK_FRAME: Role.BLOCK}
 
 
-class _Compilation(NamedTuple):
-    graph: int
-    sizes: int
-    """Both are hashes."""
-    call: int
-    in_a_row: int
-    """The calls that gave this graph."""
+class Traced(enum.Enum):
+    NOT_WHOLE = enum.auto()
+    """Is returned in place of a block's result. Nothing has run."""
 
 
-_last_compiled: weakref.WeakKeyDictionary[types.CodeType, _Compilation] = weakref.WeakKeyDictionary()
+class BlockFrames:
+    """Made as they are needed. Equal blocks share one, and so share its graphs."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        """`options` are torch.compile's."""
+        self._options = options
+        self._frames: dict[object, Frame] = {}
+
+    def whole(self, block: Block) -> Frame:
+        if block.standing is Standing.NAMED and self._options.get("fullgraph"):
+            return self.in_pieces(block)
+        return self._frame(block, _enter_if_whole, BLOCK_FRAME)
+
+    def in_pieces(self, block: Block) -> Frame:
+        return self._frame(block, _enter, BLOCK_FRAME)
+
+    def lone(self, block: Block) -> Frame:
+        """It may well hold the loss."""
+        return self._frame(block, _enter, LONE_FRAME)
+
+    def _frame(self, block: Block, function: Frame, name: str) -> Frame:
+        is_named = block.standing is Standing.NAMED
+        key = type(block.module()) if is_named else block.kind, function, name
+        if key not in self._frames:
+            frame = with_own_cache(function, name)
+            is_strict = is_named and self._options.get("fullgraph")
+            self._frames[key] = torch.compile(frame, **self._options) if is_strict else frame
+        return self._frames[key]
 
 
-def compile_for_steps(
-    module: fx.GraphModule, inputs: Sequence[Any], setup: Setup, has_budget: bool, may_cut: bool
-) -> Callable[..., Any]:
-    if has_budget and (step := current.get()):
-        step.has_garbage = True
-    if dispatch.inside_custom_function():
-        return module.forward  # It is hand-written to be lean, and is measured with its backward.
-    huggingface.leave_masks_to_eager_code(module)
-    masks.drop_needless_masks(module, inputs)
-    if (calling := scope.get()) and has_budget:
-        huggingface.permit_custom_repeats(module, calling.checkpointed())
-    kept = Kept(module, inputs)
-    if calling and not calling.is_strict:
-        _settle(kept, calling)
-    compile_one = partial(_compiled, setup, has_budget)
-    if may_cut and (sections := _sections(kept)):
-        return Sections(kept, sections, setup, compile_one)
-    return compile_one(kept, _role(kept)).run
+def role_of(code: CodeType) -> Role:
+    return _ROLES.get(_name_without_serial(code), Role.OTHER)
 
 
-def _role(kept: Kept) -> Role:
-    return _ROLES.get(kept.code.co_name.rpartition("_")[0], Role.OTHER)
+def name_of_frame(code: CodeType, entered: Block | None) -> str:
+    """For messages."""
+    if _name_without_serial(code) in (BLOCK_FRAME, LONE_FRAME) and entered:
+        return entered.name
+    if role_of(code) is Role.MODEL:
+        return "the function"
+    return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
 
 
-def _sections(kept: Kept) -> list[Section]:
-    return worth_cutting(kept.module) if _role(kept) is Role.MODEL and kept.ends_frame else []
+def _name_without_serial(code: CodeType) -> str:
+    return code.co_name.rpartition("_")[0]
 
 
-def _compiled(setup: Setup, has_budget: bool, kept: Kept, role: Role) -> Compiled:
-    graph = StepGraph(kept, setup, has_budget, role, _final_code)
-    if graph.first.has_backward:
-        return Compiled(partial(_run_training, graph), graph, graph.first.run)
-    inference = InferenceGraph(kept, graph.first.run, setup.target.fused)
-    return Compiled(partial(_run_inference, inference), None, graph.first.run)
+def _enter(fn: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo's module paths begin with the first argument, and plans leave out one of this name."""
+    return fn(*args, **kwargs)
 
 
-def _final_code(graph: StepGraph) -> Code | None:
-    step, args = current.get(), graph.kept.real_inputs
-    if step is None or args is None:
-        return None
-    return step.foretold(call := GraphCall(graph, graph.first_caps), args) or step.quick_start(call)
+def _enter_if_whole(fn: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _only_inlined(fn, args, kwargs)
 
 
-def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
-    """Whether DDP may split it. Its cuts fall inside blocks, where each would hold a wide tensor."""
-    if not (calling := scope.get()):
-        return True
-    masks.drop_needless_masks(module, inputs)
-    return not (calling.has_budget and _sections(Kept(module, inputs)))
-
-
-seeing_whole_graphs = WhileNeeded(partial(parallel.before_splitting, _prepare_whole))
-"""A mask is made in the first of DDP's parts, and read in all of them."""
-
-
-def _settle(kept: Kept, calling: Scope) -> None:
-    """Out of recompiles, Dynamo would stop compiling the models that the frame calls too."""
-    graph, sizes = hash(kept.module.code), hash(str([getattr(value, "shape", ()) for value in kept.inputs]))
-    last = _last_compiled.get(kept.code, _Compilation(0, 0, 0, 0))
-    calls_since = calling.number - last.call
-    count = last.in_a_row + calls_since if last.graph == graph and calls_since in (0, 1) else 1
-    _last_compiled[kept.code] = _Compilation(graph, sizes, calling.number, count)
-    if last.sizes == sizes and calls_since == 1:
-        calling.on_counter()
-    if count >= (MOST_IN_A_ROW_IF_DYNAMIC if kept.hints() else MOST_IN_A_ROW) or is_last_recompile():
-        if any(getattr(value, "requires_grad", False) and value.dim() for value in kept.inputs):
-            warnings.warn(
-                f"Dynamo keeps compiling {_name_of_frame(kept)} again, so it will run eagerly, and the "
-                "modules that it calls are compiled apart. TORCH_LOGS=recompiles shows why. Often a dict "
-                "grows in each step.",
-                stacklevel=2,
-            )
-        dynamo.skip_frame("it is compiled again in every step")
-
-
-def _name_of_frame(kept: Kept) -> str:
-    code = kept.code
-    is_ours = _role(kept) is not Role.OTHER
-    return "the function" if is_ours else f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
-
-
-def _run_training(graph: StepGraph, *args: Any) -> Sequence[Any]:
-    if dynamo.is_tracing():
-        return graph.run(graph.first, args, lambda _: None)
-    if (step := current.get()) is not None:
-        return step.run(graph, args)
-    caps = graph.caps_of(args)
-    code = admitted(graph, graph.repeatable(caps, partial(graph.lowest, caps)), args)
-    record(code.plan)
-    return graph.run(code, args, lambda _: None)
-
-
-def _run_inference(graph: InferenceGraph, *args: Any) -> Any:
-    step = current.get()
-    if step and step.survey and not dynamo.is_tracing():
-        step.make_room(graph.traced_bytes)
-        return step.survey.watcher.ignoring(graph.run, step.survey, args)
-    return graph.compiled(*args)
+@dynamo.never_a_frame
+def _only_inlined(fn: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Its caller is a frame, so it runs as Python only if Dynamo has failed to inline it."""
+    if not torch.compiler.is_dynamo_compiling():
+        return Traced.NOT_WHOLE
+    return fn(*args, **kwargs)

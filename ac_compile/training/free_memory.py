@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ HEAP_MARGIN = 0.5
 """The same in glibc's heap, which reuses aligned blocks poorly: 1.7 times a plan's peak has been seen."""
 PLANNED_FOR, REUSED_FROM = 0.97, 0.9
 """Of what is safe. So a budget still serves when 3% less is free, or 7% more."""
+AFTER_OUT_OF_MEMORY = 0.8
+"""Of the peak that was planned, for the next try."""
 OPTIMIZER_COPIES = 2
 """Adam's two moments."""
 ROOT = Path("/")
@@ -63,11 +65,22 @@ class Forecaster:
 
     def __init__(self) -> None:
         self._optimizer, self._accumulates = StepListener(), False
+        self._most: int | None = None
 
     def allowance(self, device: torch.device, trained: list[Tensor]) -> Allowance:
         """Before a step."""
         self._accumulates |= any(parameter.grad is not None for parameter in trained)
-        return allowance(device, trained, self._optimizer.has_stepped(trained), self._accumulates)
+        found = allowance(device, trained, self._optimizer.has_stepped(trained), self._accumulates)
+        return replace(found, safe=min(found.safe, self._most or found.safe))
+
+    def note_out_of_memory(self, planned: int) -> None:
+        """So much seemed to be free and was not, as when memory is fragmented or another process took it."""
+        self._most = max(int(AFTER_OUT_OF_MEMORY * min(planned, self._most or planned)), 1)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def allowance(
@@ -108,10 +121,18 @@ def _bytes(values: Iterable[Tensor], device: torch.device) -> int:
 
 
 def _free_on_cuda(device: torch.device) -> int:
-    """What the driver has left, and what torch's allocator has cached."""
+    """What the driver has left, and what torch's allocator has cached and can hand out in any size."""
     free, total = torch.cuda.mem_get_info(device)
-    share = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), share) - torch.cuda.memory_allocated(device)
+    if torch.cuda.get_device_properties(device).is_integrated:
+        # It shares the host's memory, and its driver counts the page cache as in use.
+        free = min(_rooms_on_host(), default=free)
+    stats = torch.cuda.memory_stats(device)
+    # The gaps between live blocks cannot be given back or joined. cudaMallocAsync reports none.
+    reserved, gaps, active = (
+        stats.get(f"{name}_bytes.all.current", 0) for name in ("reserved", "inactive_split", "active")
+    )
+    share = int(total * min(torch.cuda.get_per_process_memory_fraction(device), 1.0))
+    return min(free + reserved, share) - gaps - active
 
 
 def _rooms_on_host() -> Iterator[int]:

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from ..eager import dispatch
-from ._torch import dynamo
-from .stand_ins import scope
+from ..segments import dynamo
+from .step import current
 
 
 class Lookout:
@@ -33,7 +33,7 @@ class Lookout:
 
     @dispatch.runs_uncompiled
     def hear(self, path: str) -> None:
-        if not torch.is_grad_enabled() or scope.get() is not None:
+        if not torch.is_grad_enabled() or current.get() is not None:
             return
         if path in self._called:
             self.dismiss()

@@ -18,7 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from ..cost.devices import main_device
-from ._torch import parallel
+from ..integrations.engines import Engine, engine_of
+from ..segments.blocks import outermost
+from ..watch import parallel
 
 T = TypeVar("T")
 # A method's trainer's dict's model is three references away. The search is brief, as a data set may be near.
@@ -31,6 +33,7 @@ class Models:
         self._given: list[weakref.ref[nn.Module]] = []
         self._used: dict[int, weakref.ref[Tensor]] = {}
         self._input_device = torch.device("cpu")
+        self.engine: Engine | None = None
         self.generation = 0
         """Goes up each time that they are looked for."""
 
@@ -45,11 +48,11 @@ class Models:
     def refreshed(self) -> Models:
         found = list(_referred((self._target, _alive(self._given)), (nn.Module, nn.Parameter)))
         modules = [each for each in found if isinstance(each, nn.Module)]
-        inner = {part for module in modules for child in module.children() for part in child.modules()}
-        self._roots = _weakly(module for module in modules if module not in inner)
+        self._roots = _weakly(outermost(modules))
         owned = (parameter for root in self.roots for parameter in root.parameters())
         loose = (each for each in found if isinstance(each, nn.Parameter))
-        # FSDP2's gathered parameters are used too, but only its shards last.
+        self.engine = engine_of(self.modules())
+        # FSDP's gathered parameters are used too, but only its shards last.
         self.is_sharded = any(map(parallel.is_sharded, self.roots))
         used = [] if self.is_sharded else _alive(self._used.values())
         known = {id(parameter): parameter for parameter in (*owned, *loose)}

@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ._torch.dynamo import is_tracing
-from .pending import Pending
+from ..watch import Pending, watching
 
 
 class OverlapWarning:
@@ -22,7 +21,7 @@ class OverlapWarning:
 
     def watching(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any) -> Any:
-            if self._has_warned or is_tracing():
+            if self._has_warned or watching.is_tracing():
                 return run(*args)
             if self._waiting:
                 self._warn()

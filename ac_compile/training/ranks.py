@@ -12,7 +12,7 @@ import torch
 from torch import distributed as dist
 
 from ..errors import BudgetError
-from ._torch.parallel import between_hosts, data_parallel_group, reduces_in_this_step
+from ..watch import parallel
 from .models import Models
 
 
@@ -22,20 +22,20 @@ def groups_of(models: Models) -> list[Any]:
         return []
     meshes = {id(mesh): mesh for p in models.parameters() if (mesh := getattr(p, "device_mesh", None))}
     groups = [group for mesh in meshes.values() for group in mesh.get_all_groups()]
-    groups += map(data_parallel_group, models.roots)
+    groups += map(parallel.data_parallel_group, models.roots)
     return [group for group in dict.fromkeys(groups) if group is not None]
 
 
 def are_in_step(models: Models) -> bool:
     """False under `no_sync`, where ranks may run different numbers of micro-batches and so cannot meet."""
-    return all(map(reduces_in_this_step, models.roots))
+    return all(map(parallel.reduces_in_this_step, models.roots))
 
 
 def shared_verdict(groups: list[Any], own: BudgetError | None) -> BudgetError | None:
     """An error on every rank if there is one on any. Each has the highest floor."""
     votes = torch.tensor([own.floor, dist.get_rank()] if own else [0, -1], device="cpu")
     for group in groups:
-        between_hosts(group).allreduce(votes, dist.ReduceOp.MAX).wait()
+        parallel.between_hosts(group).allreduce(votes, dist.ReduceOp.MAX).wait()
     floor, rank = votes.tolist()
     if rank < 0:
         return None

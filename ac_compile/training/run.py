@@ -1,7 +1,7 @@
-"""One budget over the steps of a training run: forecasts each step, judges it, and learns from it.
+"""One `compile` call's state across steps: forecasts each step, has it judged, and learns from it.
 
-A step is judged after each of its forwards, from its survey. It is learned from when the next one starts,
-since until then another forward may join it, and its backward may show more.
+A step is judged after each of its forwards. It is learned from when the next one starts, since until then
+another forward may join it, and its backward may show more.
 """
 
 from __future__ import annotations
@@ -13,194 +13,263 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from ..budget import Budget, fits
-from ..eager import snapshot
+from ..budget import Budget
+from ..eager import dispatch, snapshot
+from ..graph import Code
+from ..integrations.engines import Engine
 from ..recording import log, record
-from . import free_memory, ranks
-from ._torch import dynamo
-from .assigning import GraphCall
-from .breaks import Breaks
-from .footprint import Footprint
-from .free_memory import Allowance
+from ..segments import dynamo
+from ..segments.failures import CannotCompile
+from ..segments.holding import Holding
+from ..step import History, Limit, Precedent, Tracing
+from ..step.history import HEADROOM
+from ..watch import Gradients, Pending, Recording, Shares, reachable
+from . import ranks
+from .free_memory import Forecaster, is_out_of_memory
 from .inputs import Inputs
-from .judge import TOLERATED, Judge, OpenStep
+from .judge import Judge
 from .models import Models
-from .pending import Pending
-from .reprieve import Reprieve
-from .routes import HEADROOM, Route, Routes, limit_of
-from .step import AMPLE, Step, current
-from .survey import Survey, reachable
+from .step import Step, current
 
-# "auto" plans again when it could use this much more.
-WORTH_GROWING = 1.2
-# Compiling takes host memory too, so "auto" looks again afterwards.
 AUTO_ROUNDS = 3
-MOST_KINDS = 4
+"""Compiling takes host memory too, so "auto" looks again afterwards."""
+MOST_KINDS = 8
 """Beyond these, a small integer among the arguments is taken for a counter, and not a switch."""
 
 
-class TrainingRun:
-    def __init__(self, models: Models, budget: Budget, on_miss: str, is_module: bool) -> None:
-        """A call that is made while earlier ones await their backward is part of their step."""
-        self.models, self.budget, self._is_module = models, budget, is_module
-        self._routes: dict[Hashable, Routes] = {}
-        self._open: list[OpenStep] = []
-        self._judge = Judge(models, budget, on_miss)
+class Run:
+    """A call that is made while earlier ones await their backward is part of their step."""
+
+    def __init__(self, models: Models, budget: Budget, on_miss: str, is_module: bool, compiles: bool) -> None:
+        self.models, self.budget, self.judge = models, budget, Judge(models, on_miss)
+        self.shares: dict[Hashable, Shares] = {}
+        """What the tape has shown of each kind of uncompiled block."""
+        self._is_module, self._compiles = is_module, compiles
+        self._histories: dict[Hashable, History] = {}
+        self._open: list[Step] = []
+        self._gradients = Gradients()
+        self._forecaster = Forecaster() if budget.auto else None
         self._has_overlapped = False
-        self._forecaster = free_memory.Forecaster() if budget.auto else None
+        self._last_tracing = self.tracing
+        self._last_limit: int | None = None
+
+    @property
+    def tracing(self) -> Tracing:
+        """For a kind of step that is new."""
+        return Tracing.USUAL if self._compiles and self.models.engine is None else Tracing.OFF
+
+    @property
+    def repeats_every_block(self) -> bool:
+        return self.models.engine is Engine.ZERO3
 
     def step(self, forward: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.budget:
-            result = _run(step := Step(), forward)
-            for code in step.codes:
-                record(code.plan)
-            return result
+            return self.unwatched(forward)
         # With other ranks, a refusal has to wait for the end of the forward, where they all meet.
         groups = ranks.groups_of(self.models)
         # Planning needs Dynamo's lock, and Dynamo holds it as it calls us. A second lock would deadlock.
         with dynamo.compile_lock:
-            opened = self._joined() or self._begin(args, kwargs, may_refuse=not groups)
-        step = opened.step
+            step = self._joined() or self._begin(args, kwargs, may_refuse=not groups)
         step.may_overlap = self._has_overlapped
         try:
-            result = _run(step, forward)
-        except BaseException:
+            result = self._run(step, forward)
+        except BaseException as failure:
             with dynamo.compile_lock:
-                self._open.remove(opened)
+                self._open.remove(step)
+                if is_out_of_memory(failure):
+                    self._plan_lower(step)
             raise
         with dynamo.compile_lock:
-            on_backward = partial(_catch_up, self._judge, weakref.ref(opened))
-            step.forwards.append(Pending(reachable(result), on_backward=on_backward))
-            error = self._judge.after_forward(opened, result, (args, kwargs))
-            opened.is_running = False
-        assert step.outcome is not None
-        for plan in step.outcome.plans:
+            step.forwards.append(
+                Pending(reachable(result), on_backward=partial(_on_backward, weakref.ref(step)))
+            )
+            error = self.judge.after_forward(step, result, (args, kwargs))
+            step.is_running = False
+        for plan in self.judge.shown(step):
             record(plan)
         is_on_its_own = bool(groups) and not ranks.are_in_step(self.models)
         if groups and not is_on_its_own:
             error = ranks.shared_verdict(groups, error)
-        self._judge.refuse(error, opened, must_go_on=is_on_its_own)
+        self.judge.refuse(error, step, must_go_on=is_on_its_own)
         return result
 
-    def _joined(self) -> OpenStep | None:
+    def unwatched(self, forward: Callable[[], Any]) -> Any:
+        """With no budget, or as an eager checkpoint runs a step's forward again."""
+        tracing = self._last_tracing if self.tracing is Tracing.USUAL else Tracing.OFF
+        recording = Recording(self.models.device)
+        return self._run(
+            Step(self, History((), tracing), (), Limit(self.budget), tracing, recording, False), forward
+        )
+
+    def limit(self) -> Limit:
+        if self._forecaster is None:
+            return Limit(self.budget)
+        allowance = self._forecaster.allowance(self.models.device, self.models.trained())
+        return Limit(self.budget, allowance.limit, allowance.safe, allowance.budget)
+
+    def has_no_compiler(self, step: Step) -> bool:
+        return not self._compiles or any(failure.is_the_machines for failure in step.failures)
+
+    def add_precedent(self, step: Step, precedent: Precedent) -> None:
+        with dynamo.compile_lock:
+            step.history.add(precedent, was_over=False)
+        _log_plans(precedent)
+
+    def switch_tracing(self, step: Step, tracing: Tracing) -> None:
+        """Sizes that already have a plan that fits stay with it."""
+        for precedent in step.precedents:
+            step.history.forget(precedent)
+        step.history.switch(step.tracing, tracing)
+        step.judgement.is_superseded = True
+
+    def go_on_without_dynamo(self, step: Step) -> None:
+        step.tracing = self._last_tracing = Tracing.OFF
+
+    def before_backward(self, step: Step) -> None:
+        self.judge.catch_up(step)
+        # The budget is for the backward that frees the graph.
+        if step.backward != dispatch.backward_id() and not dispatch.backward_retains_graph():
+            step.backward = dispatch.backward_id()
+            self._gradients.before_backward()
+            dispatch.call_after_backward(partial(self._after_backward, step))
+
+    def _after_backward(self, step: Step) -> None:
+        self.judge.after_backward(step, self._gradients.after_backward(step.freed, step.hooked))
+        step.backward, step.hooked = None, ()
+
+    def _joined(self) -> Step | None:
         """Learns from the steps that are over, and returns this thread's if it is not."""
         found = None
-        for opened in [each for each in self._open if not each.is_running]:
-            forwards = opened.step.forwards
-            if not (forwards and all(forwards)):
-                self._open.remove(opened)
-                self._judge.catch_up(opened)
-                self._learn(opened)
-            elif opened.step.thread == threading.get_ident():
-                found, opened.is_running, self._has_overlapped = opened, True, True
+        for step in [each for each in self._open if not each.is_running]:
+            if not (step.forwards and all(step.forwards)):
+                self._open.remove(step)
+                self.judge.catch_up(step)
+                self._learn(step)
+            elif step.thread == threading.get_ident():
+                found, step.is_running, self._has_overlapped = step, True, True
         return found
 
-    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_refuse: bool) -> OpenStep:
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_refuse: bool) -> Step:
+        models, trained = self.models, self.models.trained()
+        freed = self._freed(trained)
         # Trainers pass a function the batch's index.
-        has_switches = self._is_module and len(self._routes) < MOST_KINDS
-        inputs = Inputs.of(args, kwargs, self.models.modes(), has_switches)
-        routes = self._routes.get(inputs.kind) or self._routes.setdefault(inputs.kind, Routes(inputs.sizes))
-        routes.note_step(inputs.sizes)
-        covering, allowance = self._forecast(routes, inputs.sizes)
-        if may_refuse and self._judge.on_miss == "raise":
-            self._judge.vet_routes(covering, allowance)
-        device = self.models.device
-        step = Step(covering, Survey(device) if covering else Survey(device, self.models.notice))
-        untraced = covering[0].untraced if covering else routes.untraced or frozenset()
-        step.breaks = Breaks(
-            self.budget, allowance.limit if allowance else 0, untraced, routes.untraced is None
-        )
-        if not covering:  # A share is not known in bytes yet, and comes to nothing here.
-            limit = self.budget.in_bytes(lambda: 0, lambda: 0, allowance.safe if allowance else 0)
-            step.reprieve = Reprieve((limit or 0) // AMPLE)
-        step.foretell = partial(self._foretell, routes, inputs.sizes, device)
-        if not self.budget.lowest:
-            step.limit_of = lambda calls, around: limit_of(self.budget, calls, around, _free(allowance))
-        step.on_rerun = partial(self._judge.check_rerun, weakref.ref(step))
-        self._open.append(opened := OpenStep(step, routes, inputs.sizes, allowance))
-        step.vet = partial(self._judge.vet, weakref.ref(opened)) if may_refuse else None
-        return opened
+        has_switches = self._is_module and len(self._histories) < MOST_KINDS
+        modes = models.modes(), bool(freed), self.tracing
+        inputs = Inputs.of(args, kwargs, modes, has_switches)
+        if (history := self._histories.get(inputs.kind)) is None:
+            history = self._histories[inputs.kind] = History(inputs.sizes, self.tracing)
+        history.note_step(inputs.sizes)
+        precedents, limit = self._forecast(history, inputs.sizes)
+        if may_refuse and self.judge.on_miss == "raise":
+            self.judge.vet_precedents(precedents, limit)
+        tracing = precedents[0].tracing if precedents else history.tracing
+        if is_trial := _has_room_for_pieces(history, precedents):
+            tracing, precedents = Tracing.PIECES, []
+        recording = Recording(models.device) if precedents else Recording(models.device, models.notice)
+        step = Step(self, history, inputs.sizes, limit, tracing, recording, precedents=precedents)
+        step.is_foreseen, step.is_trial, step.may_refuse = bool(precedents), is_trial, may_refuse
+        step.freed, step.hooked = freed, self._gradients.hooked(trained)
+        step.holding = Holding(is_on=limit.known is not None and not (precedents or self.repeats_every_block))
+        self._last_tracing = tracing
+        self._open.append(step)
+        return step
 
-    def _forecast(self, routes: Routes, sizes: tuple[int, ...]) -> tuple[list[Route], Allowance | None]:
-        """The routes to follow, with their plans compiled. Solving one can narrow the sizes it covers."""
-        allowance, rounds = self._allowance(), 0
+    def _freed(self, trained: list[Tensor]) -> frozenset[int]:
+        """Gradients that hardly count are taken to stay, so that all micro-batches share their plans."""
+        freed = self._gradients.freed(self.models.roots, trained)
+        nbytes = sum(parameter.nbytes for parameter in trained if id(parameter) in freed)
+        last = Limit(Budget(self.budget.nbytes or self._last_limit))
+        return frozenset() if last.is_ample_for(nbytes) else freed
+
+    def _forecast(self, history: History, sizes: tuple[int, ...]) -> tuple[list[Precedent], Limit]:
+        """The precedents to follow, with their plans built. Solving one can narrow its sizes."""
+        rounds = 0
         while True:
-            covering = routes.covering(sizes)
-            if not (stale := [route for route in covering if self._is_stale(route, allowance, rounds)]):
-                return covering, allowance
-            for route in stale:
-                self._solve(route, allowance)
-            routes.outcomes.clear()
-            allowance, rounds = self._allowance(), rounds + 1
+            limit, covering = self.limit(), history.covering(sizes)
+            stale = [each for each in covering if _is_stale(each, limit if rounds < AUTO_ROUNDS else None)]
+            if not stale:
+                return covering, limit
+            for precedent in stale:
+                try:
+                    precedent.solve(limit)
+                    _log_plans(precedent)
+                except CannotCompile:
+                    history.forget(precedent)
+            history.outcomes.clear()
+            rounds += 1
 
-    def _foretell(
-        self,
-        routes: Routes,
-        sizes: tuple[int, ...],
-        device: torch.device,
-        call: GraphCall,
-        footprint: Footprint,
-    ) -> Route | None:
-        """The graph may have shown parameters that had not been found, and on another device."""
-        if self.models.refreshed().device != device:
-            return None
-        self._solve(route := Route(sizes, [call], footprint, routes.varying), self._allowance())
-        with dynamo.compile_lock:
-            routes.add(route, was_over=False)
-        return route
+    def _run(self, step: Step, forward: Callable[[], Any]) -> Any:
+        with ExitStack() as stack:
+            stack.callback(current.reset, current.set(step))
+            if step.is_watched:
+                stack.callback(snapshot.on_copy.reset, snapshot.on_copy.set(step.recording.note_copy))
+                stack.enter_context(snapshot.watched)
+                snapshot.unseal_all()
+            result = step.recording.watcher.watching(forward) if step.is_watched else forward()
+        self._compiles = not self.has_no_compiler(step)
+        # The last to meet a cause is the smallest part.
+        for failure in {failure.cause: failure for failure in step.failures}.values():
+            self.judge.warner.of_failure(failure)
+        return result
 
-    def _solve(self, route: Route, allowance: Allowance | None) -> None:
-        route.solve(self.budget, _free(allowance))
-        for plan in route.assignment.plans if route.assignment else ():
-            log.info("%s", plan)
-
-    def _is_stale(self, route: Route, allowance: Allowance | None, rounds: int) -> bool:
-        found = route.assignment
-        if found is None or not found.is_current:
-            return True
-        if allowance is None or found.limit is None or rounds >= AUTO_ROUNDS:
-            return False
-        if not fits(found.peak, int(allowance.safe * TOLERATED)):
-            return found.fits  # Otherwise these are the lowest plans already.
-        is_slowed = found.recomputes or route.repeated > 0
-        return is_slowed and allowance.safe > max(found.limit, found.peak) * WORTH_GROWING
-
-    def _learn(self, opened: OpenStep) -> None:
-        step, routes = opened.step, opened.routes
-        if not step.breaks or opened.is_superseded:
+    def _learn(self, step: Step) -> None:
+        could_be_running = step.thread != threading.get_ident() or dispatch.backward_id() is not None
+        if step.backward is not None and not could_be_running:  # It failed, most likely for lack of memory.
+            self._plan_lower(step)
+        if not (outcome := step.judgement.outcome) or step.judgement.is_superseded:
             return
-        if opened.served_by:
-            routes.note_need(opened.served_by)
-        elif opened.footprint and step.survey and step.survey.device == self.models.refreshed().device:
-            is_unawares = step.is_foreseen or len(step.forwards) > 1
-            headroom = HEADROOM if step.is_foreseen and routes.knows(step.calls) else 1.0
-            recorded = opened.sizes, step.calls, opened.footprint, routes.varying
-            route = Route(*recorded, headroom, not is_unawares, step.breaks.untraced)
-            routes.add(route, opened.is_over)
+        self._last_limit = outcome.ran.limit
+        if outcome.served_by:
+            step.history.note_need(outcome.served_by)
+        elif step.recording.device == self.models.refreshed().device:
+            history = step.history
+            precedent = Precedent(
+                step.sizes, step.segments.calls, step.segments.layouts, outcome.memory, history.varying
+            )
+            precedent.tracing, precedent.has_broken_blocks = step.tracing, step.segments.could_run_in_pieces
+            precedent.headroom = HEADROOM if step.is_foreseen and history.knows(step.segments.calls) else 1.0
+            is_unawares = step.is_foreseen or step.is_trial or len(step.forwards) > 1
+            precedent.may_refuse = not (is_unawares or step.judgement.is_in_doubt)
+            history.add(precedent, step.judgement.has_warned)
 
-    def _allowance(self) -> Allowance | None:
-        if self._forecaster is None:
-            return None
-        return self._forecaster.allowance(self.models.device, self.models.trained())
+    def _plan_lower(self, step: Step) -> None:
+        if self._forecaster:
+            planned = [each.plan.peak for each in step.precedents]
+            peak = (
+                step.judgement.outcome.ran.peak
+                if step.judgement.outcome
+                else max(planned, default=step.limit.safe)
+            )
+            self._forecaster.note_out_of_memory(peak)
 
 
-def _free(allowance: Allowance | None) -> int:
-    return allowance.budget() if allowance else 0
+def _is_stale(precedent: Precedent, limit: Limit | None) -> bool:
+    if precedent.solved is None:
+        return True
+    pairs = zip(precedent.calls, precedent.plan.options, strict=True)
+    if not all(call.kind.is_current(option.way) for call, option in pairs if call.is_compiled):
+        return True
+    return (
+        limit is not None and limit.budget.auto and limit.has_moved_from(precedent.plan, precedent.is_slowed)
+    )
 
 
-def _catch_up(judge: Judge, reference: Callable[[], OpenStep | None]) -> None:
-    if (opened := reference()) and not opened.is_judged:
-        judge.catch_up(opened)
+def _has_room_for_pieces(history: History, precedents: list[Precedent]) -> bool:
+    """Pieces on their lowest plans hold no more than a block that keeps everything, and they are fused."""
+    if not precedents or Tracing.PIECES in history.given_up:
+        return False
+    is_broken = all(each.has_broken_blocks and each.tracing is Tracing.USUAL for each in precedents)
+    return is_broken and all(each.has_room and not each.is_slowed for each in precedents)
 
 
-def _run(step: Step, forward: Callable[[], Any]) -> Any:
-    with ExitStack() as stack:
-        stack.callback(current.reset, current.set(step))
-        if step.survey is None:
-            return forward()
-        stack.callback(snapshot.on_copy.reset, snapshot.on_copy.set(step.survey.note_copy))
-        stack.enter_context(snapshot.watched)
-        snapshot.unseal_all()
-        return step.survey.watcher.watching(forward)
+def _log_plans(precedent: Precedent) -> None:
+    for code in dict.fromkeys(option.way for option in precedent.plan.options):
+        if isinstance(code, Code):
+            log.info("%s", code.plan)
+
+
+def _on_backward(reference: Callable[[], Step | None]) -> None:
+    if step := reference():
+        step.run.before_backward(step)

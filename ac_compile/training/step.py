@@ -1,209 +1,168 @@
-"""One step as it runs: gives each graph call its plan, as the calls come."""
+"""One step's record: the segments that it has run, their options, and the precedents that it follows.
+
+It is the only context variable. Dynamo's backend, the graphs that it returned and the blocks' stand-ins are
+all shared between runs, and find out from here whose step they are in.
+"""
 
 from __future__ import annotations
 
-import gc
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Sequence
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..budget import fits
-from ..eager import tape_region
-from ..eager.policy import Policy
-from ..eager.saved import Saved
-from ..graph import LEAN, Code
-from ._torch import watching
-from .assigning import Assignment, GraphCall, admitted
-from .breaks import Breaks
-from .footprint import Footprint
-from .graphs import StepGraph
-from .pending import Pending
-from .reprieve import Reprieve, bytes_to_be_made
-from .routes import Route, tightest
-from .sharing import Surroundings
-from .stand_ins import scope
-from .stretches import Stretch, Trail
-from .survey import Survey
+from ..graph import Code
+from ..plan import Plan
+from ..segments.failures import Failure
+from ..segments.forecast import Forecast
+from ..segments.holding import Holding
+from ..step import Call, History, Limit, Memory, Precedent, Remaking, StepPlan, Tracing, Uncompiled, tightest
+from ..watch import Pending, Place, Recording
 
-AMPLE = 8
-"""With a budget of this many times a part's peak, that part hardly decides whether a step fits."""
+if TYPE_CHECKING:
+    from .forward import Forward
+    from .run import Run
+
 current: ContextVar[Step | None] = ContextVar("ac_compile_step", default=None)
 
 
-class Step:
-    """Follows the routes that its calls have matched so far, and runs the lowest plans once none does."""
+@dataclass
+class Outcome:
+    """What a step came to, once it has been judged."""
 
-    def __init__(self, routes: Sequence[Route] = (), survey: Survey | None = None) -> None:
-        self.routes, self.survey = list(routes), survey
-        self.is_foreseen = bool(routes)
-        self.calls: list[GraphCall] = []
-        self.codes: list[Code] = []
-        self.stretches: list[Stretch] = []
-        self.repeated: list[int] = []
-        """The numbers of the stretches that were repeated."""
-        self.reprieve = Reprieve(0)
-        self._given_up = 0
-        self.is_in_stretch = False
-        self.forwards: list[Pending] = []
-        self.may_overlap = False
-        """Another forward may follow, so even a graph that ends this one should hold little."""
-        self.has_garbage = False
-        """Tracing leaves cycles, which hold tensors and the callers' frames until a full collection."""
-        self.thread = threading.get_ident()
-        self.vet: Callable[[GraphCall, Code, Footprint], None] | None = None
-        """May refuse a graph that is the whole step, before it runs."""
-        self.foretell: Callable[[GraphCall, Footprint], Route | None] | None = None
-        """Plans for a graph that is the whole step, with no need to run it first."""
-        self.limit_of: Callable[[Sequence[GraphCall], Surroundings], int] | None = None
-        self.on_rerun: Callable[[int, Code], None] = lambda *_: None
-        self.breaks: Breaks | None = None
-        self.outcome: Assignment | None = None
+    ran: StepPlan
+    plans: list[Plan]
+    """As `record_plans` shows them."""
+    memory: Memory
+    served_by: Precedent | None
+    """Unless it has something to teach."""
+
+
+@dataclass
+class Judgement:
+    """What the judge has made of a step so far."""
+
+    outcome: Outcome | None = None
+    is_current: bool = False
+    """For the step as it stands, with all its forwards."""
+    measures_functions: bool = False
+    """The backward of its custom Functions is being measured."""
+    has_warned: bool = False
+    is_in_doubt: bool = False
+    """Its estimate is over the budget, but it may well fit."""
+    is_superseded: bool = False
+    """Later steps are traced in another way, so it foretells nothing."""
+
+
+@dataclass
+class Segments:
+    """What a step has run. Each segment has an entry in the first three lists."""
+
+    calls: list[Call] = field(default_factory=list)
+    ways: list[Code | Uncompiled | None] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    layouts: list[tuple[Any, Any]] = field(default_factory=list)
+    """Each traced graph, with its layout."""
+    remaking: Remaking | None = None
+    held_by_graphs: int = 0
+    dropped_by_blocks: int = 0
+    """The recording counts what a repeated block would have saved."""
+
+    # Of a graph that was all of the step when it ran.
+    forecast: Forecast | None = None
+    events_of_forecast: int = 0
+    compiled_floor: StepPlan | None = None
+    """If it ran uncompiled because no plan fits."""
+
+    # Of the blocks that Python called.
+    block_calls: Counter[Any] = field(default_factory=Counter)
+    held_by_pieces: int = 0
+    """More than their outputs."""
+    broken: list[int] = field(default_factory=list)
+    """The places of those that ran uncompiled though Dynamo could be made to compile them."""
+    could_run_in_pieces: bool = False
+
+    def add(self, call: Call, way: Code | Uncompiled | None, place: Place) -> None:
+        self.calls.append(call)
+        self.ways.append(way)
+        self.places.append(place)
+        if isinstance(way, Code):
+            self.held_by_graphs += way.cost.held
+        elif way is Uncompiled.REPEATED:
+            self.dropped_by_blocks += place.saved
+
+    def repeat_all_blocks(self) -> None:
+        self.ways = [Uncompiled.REPEATED if way is Uncompiled.KEPT else way for way in self.ways]
+        self.dropped_by_blocks = sum(place.saved for place in self.places)
+
+
+@dataclass(eq=False)
+class Step:
+    """The forwards that await one backward, and that backward."""
+
+    run: Run
+    history: History
+    sizes: tuple[int, ...]
+    limit: Limit
+    tracing: Tracing
+    recording: Recording
+    is_watched: bool = True
+    """Otherwise nothing is recorded or judged, as when there is no budget."""
+    precedents: list[Precedent] = field(default_factory=list)
+    """Those that its calls have matched so far."""
+    is_foreseen: bool = False
+    may_refuse: bool = True
+    """Before its forward has ended."""
+    is_trial: bool = False
+    """It tries a faster way, in a run that fits without it."""
+    may_overlap: bool = False
+    """Another forward may follow, so even a graph that ends this one should hold little."""
+    freed: frozenset[int] = frozenset()
+    """The ids of the parameters whose gradients do not stay."""
+    hooked: Sequence[Tensor] = ()
+    holding: Holding = field(default_factory=lambda: Holding(False))
+    thread: int = field(default_factory=threading.get_ident)
+
+    segments: Segments = field(default_factory=Segments)
+    judgement: Judgement = field(default_factory=Judgement)
+    failures: list[Failure] = field(default_factory=list)
+
+    # Where it has got to.
+    forward: Forward | None = None
+    """The innermost compiled call that is running."""
+    forwards: list[Pending] = field(default_factory=list)
+    is_running: bool = True
+    is_in_block: bool = False
+    """In one that runs uncompiled."""
+    has_garbage: bool = False
+    """Tracing leaves cycles, which hold tensors and the callers' frames until a full collection."""
+    backward: int | None = None
+    """The id of the one that has begun, until it ends."""
 
     @property
-    def eager_bytes(self) -> int:
-        """What eager code holds now."""
-        return self.survey.live - self._given_up if self.survey else 0
+    def held(self) -> int:
+        """For the backward, so far."""
+        by_eager_code = self.recording.live - self.segments.dropped_by_blocks
+        return by_eager_code + self.segments.held_by_graphs - self.recording.released
 
-    def follow_only(self, routes: list[Route]) -> None:
-        """Before its first call."""
-        self.routes, self.is_foreseen = routes, bool(routes)
+    def expect(self, call: Call) -> list[Precedent]:
+        """Before each segment. Returns the precedents that still hold."""
+        place, held = len(self.segments.calls), self.held
+        matching = [each for each in self.precedents if each.expects(place, call, held)]
+        self.precedents = tightest(matching, place)
+        return self.precedents
 
-    def run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
-        return self.survey.watcher.ignoring(self._run, graph, args) if self.survey else self._run(graph, args)
-
-    @contextmanager
-    def stretch(self, policy: Policy | None) -> Iterator[None]:
-        """For untraced code. It goes on the tape, unless every route has room for what it saves."""
-        number = len(self.stretches)
-        is_plain = self.routes and not any(route.repeats(number) for route in self.routes)
-        self.is_in_stretch = True
-        try:
-            with self._plainly(number) if is_plain else self._on_tape(number, policy):
-                yield
-        finally:
-            self.is_in_stretch = False
+    def end_holding(self) -> None:
+        """From now on the blocks that it was holding for are repeated."""
+        self.holding.end()
+        self.recording.before_operator = None
+        self.segments.repeat_all_blocks()
 
     def make_room(self, nbytes: int) -> None:
         """For something that is about to run."""
-        if self.reprieve.holds_any:
-            held = self.eager_bytes + sum(code.cost.held for code in self.codes)
-            if not fits(held + nbytes, self.reprieve.room):
-                self.end_reprieve()
-
-    def end_reprieve(self) -> None:
-        assert self.survey is not None
-        self.reprieve.end()
-        self.survey.before_operator = None
-        self.repeated = list(range(len(self.stretches)))
-        self._given_up = sum(stretch.saved for stretch in self.stretches)
-
-    @contextmanager
-    def _plainly(self, number: int) -> Iterator[None]:
-        survey, shares = self.survey, self.routes[0].footprint.stretches[number].shares
-        assert survey is not None
-        start, before = len(survey.events), survey.live
-        yield
-        if len(survey.events) > start:
-            grown = max(survey.live - before, 1)
-            self.stretches.append(Stretch.at_once(start, len(survey.events), shares, grown))
-
-    @contextmanager
-    def _on_tape(self, number: int, policy: Policy | None) -> Iterator[None]:
-        survey, reprieve = self.survey, self.reprieve
-        assert survey is not None
-        start, before = len(survey.events), survey.live
-
-        def on_save(tensor: Tensor, repeat: Saved) -> Saved:
-            survey.note_saved(tensor)
-            return reprieve.hold(tensor, repeat)
-
-        if reprieve.room:
-            survey.before_operator = partial(_make_room_for_operator, weakref.ref(self))
-        survey.trail = trail = Trail(start)
-        try:
-            with watching.allowing_transforms, tape_region(policy, on_save):
-                yield
-        finally:
-            survey.trail = None
-        if len(survey.events) == start:
-            return
-        for storage in reprieve.held_by_nothing_else():
-            if block := survey.blocks.get(id(storage)):
-                trail.freed[block] = len(survey.events)
-        self.stretches.append(stretch := trail.stretch(len(survey.events), max(survey.live - before, 1)))
-        if not reprieve.room:
-            self.repeated.append(number)
-            self._given_up += stretch.saved
-
-    def _run(self, graph: StepGraph, args: Sequence[Any]) -> Sequence[Any]:
-        call, survey = GraphCall(graph, graph.caps_of(args)), self.survey
-        self._narrow(call)
-        self.foretold(call, args)
-        code = admitted(graph, graph.repeatable(call.caps, partial(self._code, call)), args)
-        state = self._state(graph, args)
-        if graph.is_whole and self.vet and not self.is_foreseen and not self.calls:
-            self.vet(call, code, Footprint.alone(state))
-        if self.has_garbage:
-            self.has_garbage = False
-            gc.collect()
-        self.make_room(code.cost.peak + state)
-        results = graph.run(code, args, partial(self.on_rerun, len(self.calls)))
-        self.calls.append(call)
-        self.codes.append(code)
-        if survey:
-            trained = [args[place] for place in graph.trained]
-            graph.trained_bytes = graph.trained_bytes or list(map(survey.bytes_of, trained))
-            sizes = zip(map(id, trained), graph.trained_bytes, strict=True)
-            survey.graph([args[place] for place in graph.activations], sizes, results, state)
-            survey.notice(trained)
-        return results
-
-    def foretold(self, call: GraphCall, args: Sequence[Any]) -> Code | None:
-        """The final code for a step's only graph, which has no surroundings to learn."""
-        is_alone = call.graph.is_predictable and not (self.calls or self.may_overlap)
-        if not (self.foretell and self.survey and is_alone) or self.is_foreseen or self.routes:
-            return None
-        self.survey.notice([args[place] for place in call.graph.trained])
-        if call.graph.spared and not call.graph.compiled.setup.target.fused:
-            call.graph.compiled.frontiers()  # A plan with no margin could not take the state below as well.
-        state = self._state(call.graph, args)
-        route = self.foretell(call, Footprint.alone(state))
-        if route and state != (learned := self._state(call.graph, args)):  # Only the joint graph shows it.
-            route = self.foretell(call, Footprint.alone(learned))
-        if not route:
-            return None
-        self.routes, self.is_foreseen = [route], route.has_room
-        return route.codes[0]
-
-    def quick_start(self, call: GraphCall) -> Code | None:
-        """For one of many equal blocks, a plan with no tiles, if its peak is a small part of the budget."""
-        count = calling.equal_blocks if (calling := scope.get()) else 0
-        if not (self.limit_of and call.graph.is_block) or count < AMPLE or self.is_foreseen:
-            return None
-        code = call.graph.compiled.within(LEAN, call.caps)
-        limit = self.limit_of([call] * count, Surroundings.level(count))
-        return code if fits(max(AMPLE * code.cost.peak, 2 * count * code.cost.held), limit) else None
-
-    def _state(self, graph: StepGraph, args: Sequence[Any]) -> int:
-        return sum(map(self.survey.bytes_of, graph.kept_for_sparing(args))) if self.survey else 0
-
-    def _narrow(self, call: GraphCall) -> None:
-        at, live = len(self.calls), self.eager_bytes
-        self.routes = tightest([route for route in self.routes if route.expects(at, call, live)], at)
-
-    def _code(self, call: GraphCall) -> Code:
-        """Until the routes part, whichever plan leaves most room."""
-        codes = (route.codes[len(self.calls)] for route in self.routes)
-        found = min(codes, key=lambda code: (code.cost.held, code.cost.peak), default=None)
-        return found or self.quick_start(call) or call.graph.lowest(call.caps, holds_least=self.may_overlap)
-
-
-def _make_room_for_operator(reference: Callable[[], Step | None], *call: Any) -> None:
-    if (step := reference()) and step.reprieve.holds_any:
-        step.make_room(bytes_to_be_made(*call))
+        if self.holding.holds_any and not self.limit.is_ample_for(self.held + nbytes):
+            self.end_holding()

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 from ac_compile.cost import scratch
 from ac_compile.eager import tensors
 from ac_compile.inductor import loops
-from ac_compile.training import masks
+from ac_compile.integrations import masks
 
 aten = torch.ops.aten
 GPU, BLOCK = torch.device("cuda", 0), 512

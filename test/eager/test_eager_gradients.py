@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -415,6 +416,38 @@ def test_uninitialized_buffer_filled_outside_a_function():
         return (x @ w * into(torch.empty_like)(buffer)).sin()
 
     assert_same_step(function, with_recompute(function))
+
+
+def by_columns(buffer, y):
+    buffer[:, :1], buffer[:, 1:] = y[:, :1].exp(), y[:, 1:]
+
+
+def by_rows(buffer, y):
+    for row in range(4):
+        buffer[row] = y[3 - row]
+
+
+def by_index(buffer, y):
+    buffer.index_copy_(0, torch.tensor([2, 0, 3, 1]), y)
+
+
+def partly_unseen(buffer, y):
+    buffer[:2] = y[:2]
+    write_unseen(buffer[2:], y[2:].detach())
+
+
+@pytest.mark.parametrize("fill", [by_columns, by_rows, by_index, partly_unseen])
+def test_a_new_buffer_is_made_again_if_operators_fill_all_of_it(fill):
+    def function(x, w, _):
+        buffer = torch.empty(4, 4)
+        fill(buffer, x @ w)
+        storages.append(weakref.ref(buffer.untyped_storage()))
+        return buffer.sin()
+
+    storages = []
+    assert_same_step(function, with_recompute(function))
+    result = with_recompute(function)(*leaves(), None)
+    assert (storages[-1]() is not None) == (fill is partly_unseen) and result.requires_grad
 
 
 def test_backward_that_overwrites_its_saved_tensor():

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -157,3 +158,61 @@ def test_auto_finishes_under_a_cap_that_kills_stock_compile():
     command = [sys.executable, Path(__file__).with_name("capped_job.py")]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["torch.compile: ran out of memory", "auto: finished"], done.stderr
+
+
+@pytest.mark.parametrize(
+    ("stats", "is_integrated", "fraction", "expected"),
+    [
+        ({"reserved": 500, "active": 300, "inactive_split": 150}, False, 1.0, 1050),
+        ({"reserved": 500, "active": 300, "inactive_split": 150}, False, 0.25, 550),
+        (
+            {"reserved": 500, "active": 300},
+            False,
+            4e9,
+            1200,
+        ),  # With no limit, cudaMallocAsync's is 2**64 bytes.
+        ({"reserved": 500, "active": 300}, True, 1.0, 3200),
+    ],
+    ids=["fragments", "a share of the card", "cudaMallocAsync", "the host's memory"],
+)
+def test_only_what_cudas_allocator_can_hand_out_is_free(
+    monkeypatch, stats, is_integrated, fraction, expected
+):
+    answers = {
+        "mem_get_info": (1000, 4000),
+        "memory_stats": {f"{name}_bytes.all.current": nbytes for name, nbytes in stats.items()},
+        "get_per_process_memory_fraction": fraction,
+        "get_device_properties": SimpleNamespace(is_integrated=is_integrated),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
+    monkeypatch.setattr(free_memory, "_rooms_on_host", lambda: iter([3000]))
+    assert free_memory.free_bytes(torch.device("cuda")) == expected
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_after_running_out_of_memory_it_plans_lower(free, where):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    free.bytes, model, batches = 6_000_000, Stack(depth=8), [(rows(),)]
+    ac_compile.compile(model, "auto", compiler="eager")
+    before = train(model, batches * 2)[0][-1]
+    layer = model.blocks[-1].up
+    hook = layer.register_forward_hook(fail) if where == "forward" else layer.weight.register_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        train(model, batches)
+    hook.remove()
+    assert 0.5 * before < max(train(model, batches * 2)[0]) < 0.85 * before
+
+
+def test_accelerate_finds_a_batch_size_that_the_budget_admits():
+    memory = pytest.importorskip("accelerate.utils.memory")
+    model = ac_compile.compile(Stack(), "1MiB", compiler="eager")
+
+    @memory.find_executable_batch_size(starting_batch_size=1024)
+    def fitting(count):
+        return count, train(model, [(rows(count=count),)])[0][0]
+
+    count, peak = fitting()
+    assert 400 < count < 1024 and peak <= 1.07 * 2**20

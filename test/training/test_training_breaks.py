@@ -53,23 +53,14 @@ def checkpointed(model, batches):
 
 @pytest.mark.assumption
 @pytest.mark.parametrize("blocks", [None, Logging])
-def test_a_row_whose_pieces_cannot_fit_is_repeated_a_block_at_a_time(blocks):
+def test_blocks_with_breaks_are_repeated_one_at_a_time(blocks):
     model, batches = Deep(), [(rows(),)] * 3
     usual, expected = checkpointed(model, batches)
-    budget = int(1.01 * usual)  # Compiling leaves a generator's state to the garbage collector.
+    budget = usual
     peaks, found = train(ac_compile.compile(model, budget, blocks=blocks, **EXACT), batches)
     assert max(peaks) <= budget
     torch.testing.assert_close(found, expected)
     assert [len(block.log) for block in model.blocks] == [3] * 12
-
-
-def test_the_first_block_follows_if_the_step_is_still_over():
-    model, batches = Deep(), [(rows(),)] * 3
-    usual, expected = checkpointed(model, batches)
-    with pytest.warns(UserWarning, match="cannot trace its blocks whole"):
-        peaks, found = train(ac_compile.compile(model, budget := int(0.95 * usual), **EXACT), batches)
-    assert max(peaks[1:]) <= budget < peaks[0]
-    torch.testing.assert_close(found, expected)
 
 
 def test_pieces_stay_compiled_where_they_fit():

@@ -101,6 +101,24 @@ def test_the_floor_of_eager_code_is_close_to_its_peak(layer):
     assert 0.85 * floor < max(peaks) <= floor
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda logits: (logits[:, 1:].log_softmax(-1).sum(), logits.argmax(-1), logits.softmax(-1).max())[0],
+        lambda logits: sum(logits[row].sin().sum() for row in range(4)),
+        lambda logits: (logits + logits.flip(0).sin()).view(-1).tanh().sum(),
+    ],
+    ids=["metrics get no gradient", "slices add up in place", "a sum hands its gradient on"],
+)
+def test_gradients_that_never_exist_are_not_counted(head):
+    layer, x = nn.Linear(WIDTH, 256), rows().view(4, -1, WIDTH)
+    with pytest.raises(ac_compile.BudgetError) as refusal:
+        ac_compile.compile(lambda: head(layer(x)), 1000, compiler="eager")()
+    floor = refusal.value.floor
+    step = ac_compile.compile(lambda: head(layer(x)), floor, compiler="eager")
+    assert 0.8 * floor < ac_compile.testing.measure_peak(lambda: step().backward()) <= floor
+
+
 STEPS = [
     lambda block, a, b: block.down(F.gelu(block.up(a))),
     lambda block, a, b: a + block.down(block.up(b)[None])[0],
@@ -121,7 +139,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("seed", [*range(10), 35])
-def test_the_floor_of_a_random_repeated_block_is_not_below_its_peak(seed):
+def test_a_random_block_keeps_to_its_floor_and_to_checkpointings_peak(seed):
     class Drawn(Block):
         def forward(self, x):
             values = [x]
@@ -133,8 +151,12 @@ def test_the_floor_of_a_random_repeated_block_is_not_below_its_peak(seed):
     program = [(draw.choice(STEPS), draw.choice([0, 0, 1, 2, 5]), draw.randrange(4)) for _ in range(8)]
     model, batch = Hidden(), (rows().requires_grad_(),)
     model.blocks = nn.ModuleList(Drawn() for _ in range(3))
-    floor = floor_of(model, batch)
-    assert train(ac_compile.compile(model, floor, **EXACT), [batch])[0][0] <= floor
+    theirs = copy.deepcopy(model)
+    theirs.checkpoints = True
+    floor, (usual,) = floor_of(model, batch), train(theirs, [batch])[0]
+    for budget in (floor, usual):
+        batch[0].grad = None
+        assert train(ac_compile.compile(model, budget, **EXACT), [batch])[0][0] <= budget
 
 
 def test_the_floor_of_repeated_grus_is_close_to_their_peak():

@@ -10,8 +10,7 @@ from torch import nn
 from training_kit import EXACT, Block, Broken, Classifier, Stack, check_half, rows, train
 
 import ac_compile
-from ac_compile.graph import Cost, Limits, lowering
-from ac_compile.training.sharing import Surroundings, quickest, room_for, step_peak, with_few_plans
+from ac_compile.graph import lowering
 
 pytestmark = pytest.mark.usefixtures("briefly")
 
@@ -93,13 +92,12 @@ def test_a_step_that_leaves_its_route_says_so_and_the_next_is_safe():
 
 
 @pytest.mark.assumption
-def test_running_out_of_recompiles_is_an_error():
-    model = ac_compile.compile(Stack(depth=1), "1GiB", dynamic=False, **EXACT)
-    with torch._dynamo.config.patch(recompile_limit=1, suppress_errors=True):
-        model(rows(count=8))
-        with pytest.raises(RuntimeError, match="ran out of recompiles"):
-            model(rows(count=9))
-    assert not torch._dynamo.config.fail_on_recompile_limit_hit
+def test_out_of_recompiles_it_warns_and_new_sizes_run_uncompiled_within_the_budget():
+    batches = [(rows(count=count),) for count in (1000, 1010, 1020, 1020, 1000)]
+    warns = pytest.warns(UserWarning, match="keeps compiling")
+    with torch._dynamo.config.patch(recompile_limit=1), warns, ac_compile.record_plans() as plans:
+        check_half(Stack(), batches, dynamic=False)
+    assert any("uncompiled blocks" in note for plan in plans for note in plan.notes)
 
 
 def test_a_miss_can_be_a_warning():
@@ -173,18 +171,6 @@ def test_bad_arguments_are_refused_at_once(keywords, error, text):
         ac_compile.compile(**{"model": Stack(depth=1), "budget": "min"} | keywords)
 
 
-def test_sharing_finds_the_least_time():
-    keep, drop = Cost(peak=12, held=10, seconds=1), Cost(peak=11, held=1, seconds=2)
-    around = Surroundings(during=(0, 0, 0), between=(0, 0, 0, 0))
-    assert quickest([[keep, drop]] * 3, around, 32) == [0, 0, 0]
-    assert quickest([[keep, drop]] * 3, around, 31) == [1, 0, 0]
-    assert quickest([[keep, drop]] * 3, around, 13) == [1, 1, 1]
-    assert quickest([[keep, drop]] * 3, around, 12) is None
-    assert step_peak([drop, keep, keep], around) == 23
-    assert room_for([0], [drop, keep, keep], around, 30) == Limits(30, 8)
-    assert room_for([1, 2], [drop, keep, keep], around, 31) == Limits(16, 14)
-
-
 @pytest.mark.slow
 def test_inductor_holds_the_budget_across_blocks(device):
     model, batches = Stack().to(device), [(rows(device).requires_grad_(),)] * 2
@@ -223,14 +209,3 @@ def test_a_graph_that_is_the_whole_step_is_compiled_once_and_runs_that_plan_from
     torch.testing.assert_close(found, expected)
     assert len(built) == 1 + budget.endswith("%")  # A share needs the peak with no budget.
     assert max(peaks) <= plans[0].budget and max(peaks) < 1.01 * min(peaks)
-
-
-def test_a_graph_gets_three_plans_at_most_and_none_that_saves_next_to_nothing():
-    offers = [Cost(held, held, 1 + 4 / held) for held in (32, 16, 8, 4, 2, 1)]
-    around = Surroundings.level(12)
-    for limit in range(12, 400, 7):
-        found = with_few_plans([offers] * 12, around, limit)
-        assert step_peak(found, around) <= limit
-        assert len(set(found)) <= 3
-    nearly_equal = [Cost(2, 2, 1.0), Cost(1, 1, 1.001)]
-    assert len(set(with_few_plans([nearly_equal] * 12, around, 18))) == 1

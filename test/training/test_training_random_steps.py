@@ -5,7 +5,7 @@ from properties import quick
 from step_programs import WAYS, Case, cases, check
 
 from ac_compile.eager import snapshot
-from ac_compile.training import functions, survey
+from ac_compile.watch import Functions, Recording
 
 PARTS = tuple(tuple(Statement(op, 0, 1) for op in ("linear", "read_buffer_view", "mul")) for _ in range(3))
 
@@ -31,8 +31,8 @@ def test_such_a_step_under_inductor():
     ("owner", "name", "case", "complaint"),
     [
         (snapshot, "_seal_snapshots", Case(PARTS, "disabled method", 1, "parameters' data"), "not close"),
-        (functions.Functions, "dry_run", Case(PARTS, "custom Function"), "cannot be met"),
-        (survey.Survey, "_operator", Case(PARTS, "disabled function"), "in silence"),
+        (Functions, "dry_run", Case(PARTS, "custom Function"), "cannot be met"),
+        (Recording, "_operator", Case(PARTS, "disabled function"), "in silence"),
     ],
     ids=["nothing is sealed", "a backward is only guessed", "eager code is not counted"],
 )

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from training_kit import EXACT, WIDTH, Block, Stack, check_half, quantized, rows, train
 
 import ac_compile
-from ac_compile.training import frames, sections
+from ac_compile.segments import graphs, sections
 
 pytestmark = pytest.mark.usefixtures("briefly")
 DEPTH = 12
@@ -19,19 +19,21 @@ DEPTH = 12
 
 @pytest.fixture(autouse=True)
 def small_models_count(monkeypatch):
-    monkeypatch.setattr(sections, "LEAST_SPARED", 40)
+    monkeypatch.setattr(sections, "LEAST_SHARED", 40)
 
 
 @pytest.fixture
 def compiled(monkeypatch):
     """The number of nodes in each graph that is compiled."""
-    sizes, compile_one = [], frames._compiled
+    sizes, seen, ask = [], set(), graphs.PlannedGraph.ask
 
-    def noting(setup, has_budget, kept, role):
-        sizes.append(len(kept.module.graph.nodes))
-        return compile_one(setup, has_budget, kept, role)
+    def noting(graph, question):
+        if graph not in seen:
+            seen.add(graph)
+            sizes.append(len(graph.kept.module.graph.nodes))
+        return ask(graph, question)
 
-    monkeypatch.setattr(frames, "_compiled", noting)
+    monkeypatch.setattr(graphs.PlannedGraph, "ask", noting)
     return sizes
 
 

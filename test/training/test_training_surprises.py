@@ -146,22 +146,23 @@ def test_a_counter_among_the_arguments_gets_fast_plans_and_few_graphs():
     assert min(peaks[-3:]) > 1.2 * lowest
 
 
-def test_two_threads_share_a_model_that_does_not_change_under_them():
+def test_two_threads_share_a_model_and_its_graphs():
     model, x = (
         ac_compile.compile(Stack(depth=2), "1GiB", blocks=Block, **EXACT),
         rows(count=8).requires_grad_(),
     )
-    seen, results = [], []
+    results = []
 
     def work(steps=40):
         results.extend(torch.autograd.grad(model(x), x)[0] for _ in range(steps))
-        seen.append([vars(block).get("forward") for block in model.blocks])
 
     work(2)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     threads = [threading.Thread(target=work) for _ in range(2)]
     for action in (threading.Thread.start, threading.Thread.join):
         [*map(action, threads)]
-    assert len(results) == 82 and seen[0] == seen[1] == seen[2]
+    assert len(results) == 82 and not any("forward" in vars(block) for block in model.blocks)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
     torch.testing.assert_close(results, [torch.autograd.grad(copy.deepcopy(model)(x), x)[0]] * 82)
 
 

@@ -109,10 +109,10 @@ def test_numpys_random_numbers_stay_numpys(entry):
 
 
 def test_a_step_that_plans_and_a_step_that_is_traced_do_not_wait_for_each_other(monkeypatch):
-    """One thread is inside Dynamo, and is about to add a route. The other starts a step that must plan."""
+    """One thread is inside Dynamo, about to add a precedent. The other starts a step that must plan."""
     model, failures = ac_compile.compile(Stack(depth=1), "1GiB", **EXACT), []
     is_tracing, is_planning = threading.Event(), threading.Event()
-    foretell, begin = run.TrainingRun._foretell, run.TrainingRun._begin
+    foretell, begin = run.Run.add_precedent, run.Run._begin
 
     def slow_foretell(*args):
         is_tracing.set()
@@ -128,8 +128,8 @@ def test_a_step_that_plans_and_a_step_that_is_traced_do_not_wait_for_each_other(
             compile_lock.release()
         return begin(*args, **kwargs)
 
-    monkeypatch.setattr(run.TrainingRun, "_foretell", slow_foretell)
-    monkeypatch.setattr(run.TrainingRun, "_begin", planning_begin)
+    monkeypatch.setattr(run.Run, "add_precedent", slow_foretell)
+    monkeypatch.setattr(run.Run, "_begin", planning_begin)
     other = threading.Thread(target=lambda: is_tracing.wait(60) and model(rows(count=8)).backward())
     other.start()
     model(rows(count=8)).backward()

@@ -27,7 +27,8 @@ from training_kit import Block, Stack, rows, train
 import ac_compile
 from ac_compile.cost import allocations
 from ac_compile.eager._torch.tensors import plain_parts
-from ac_compile.training import free_memory, ranks, sections
+from ac_compile.segments import sections
+from ac_compile.training import free_memory, ranks
 
 COMPILER, *SCENARIOS = sys.argv[1:]
 SETTINGS = {"compiler": COMPILER, "tiling": False}
@@ -116,7 +117,7 @@ def ddp():
 
 def deep_ddp():
     """It runs as sections, and so can drop its blocks' outputs."""
-    with mock.patch.object(sections, "LEAST_SPARED", 40):
+    with mock.patch.object(sections, "LEAST_SHARED", 40):
         # So DDP keeps its first buckets. Their release would go unseen, and the new ones would be counted.
         overlapping(Stack(depth=12), find_unused_parameters=True)
         figures, plans = overlapping(Stack(depth=40), 0.07, find_unused_parameters=True)

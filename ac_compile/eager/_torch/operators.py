@@ -60,6 +60,7 @@ _DISTRIBUTIONS = (
     "log_normal",
 )
 _OVERWRITES = {f"aten::{name}_" for name in ("copy", "fill", "zero", *_DISTRIBUTIONS)}
+_SCATTERS = {"aten::index_copy_", "aten::index_put_", "aten::scatter_"}
 # Autograd and subclasses issue these for their own ends, in numbers that vary.
 _BOOKKEEPING = {"aten::detach", "prim::device", "prim::layout"}
 
@@ -81,6 +82,8 @@ class Traits:
     leaves_uninitialized: bool = False
     overwrites: bool = False
     """It sets every element that it writes, without reading it."""
+    scatters: bool = False
+    """It puts its last tensor's elements at the places that an index names."""
     bumps_version_first: bool = False
     tracks_statistics: bool = False
     """It is a batch norm, whose writes autograd does not notice."""
@@ -117,6 +120,7 @@ def traits_of(op: Any) -> Traits:
         ignores_values=mimics and sum(str(argument.type) == "Tensor" for argument in schema.arguments) == 1,
         leaves_uninitialized=allocates,
         overwrites=name in _OVERWRITES or (op.namespace == "aten" and written == ("out",)),
+        scatters=name in _SCATTERS,
         bumps_version_first=op.name().removesuffix(".default") in custom_ops.OPDEFS,
         tracks_statistics=name in _BATCH_NORMS,
         keeps_dropout_state=name in _LIBRARY_RNNS,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -19,7 +20,10 @@ Handler = Callable[[Callable[[], Any]], Region | None]
 """Is given a region's `context_fn`. Returns what its function is to run in, or None to leave it to torch."""
 
 _handler: ContextVar[Handler | None] = ContextVar("ac_compile_checkpoint_handler", default=None)
-_reentrant, _non_reentrant = theirs.CheckpointFunction, theirs._checkpoint_without_reentrant_generator
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+_GENERATOR += "_impl" if hasattr(theirs, f"{_GENERATOR}_impl") else ""  # Since 2.14.
+_reentrant, _non_reentrant = theirs.CheckpointFunction, getattr(theirs, _GENERATOR)
+_signature = inspect.signature(_non_reentrant)
 
 
 @contextmanager
@@ -59,7 +63,7 @@ class _Reentrant(_reentrant):  # type: ignore[misc, valid-type]
 
 def _around_function(*args: Any, **kwargs: Any) -> Iterator[None]:
     """`checkpoint` calls the user's function at the yield."""
-    context_fn = args[2] if len(args) > 2 else kwargs.get("context_fn", theirs.noop_context_fn)
+    context_fn = _signature.bind(*args, **kwargs).arguments.get("context_fn", theirs.noop_context_fn)
     if (region := _region(context_fn)) is None:
         yield from _non_reentrant(*args, **kwargs)
         return
@@ -69,8 +73,5 @@ def _around_function(*args: Any, **kwargs: Any) -> Iterator[None]:
 
 
 # Users import `checkpoint` by name, so it is what that calls which has to change.
-_intercepting = WhileNeeded(
-    lambda: patch.multiple(
-        theirs, CheckpointFunction=_Reentrant, _checkpoint_without_reentrant_generator=_around_function
-    )
-)
+_replacements: dict[str, Any] = {"CheckpointFunction": _Reentrant, _GENERATOR: _around_function}
+_intercepting = WhileNeeded(lambda: patch.multiple(theirs, **_replacements))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._guards import TracingContext
-from torch._inductor import codecache, config, ir
+from torch._inductor import codecache, config, decomposition, ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
@@ -96,8 +96,29 @@ def compile_with(
     settings = settings | {"custom_partitioner_fn": partitioner}
     if uses_cuda_graphs(settings):
         settings["graph_partition"] = False  # The peak is read from one generated function.
-    with trials.padding_by_rule(), trials.tuning_within_the_peak():
+    with trials.padding_by_rule(), trials.tuning_within_the_peak(), _embedding_gradients_as_in_eager():
         return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=settings)
+
+
+@contextmanager
+def _embedding_gradients_as_in_eager() -> Iterator[None]:
+    """Inductor would add up a half-precision table's gradient in float32, in three times its size."""
+    operator = torch.ops.aten.embedding_dense_backward.default
+    usual = decomposition.decompositions[operator]
+
+    def decompose(gradient: torch.Tensor, *rest: Any) -> Any:
+        return NotImplemented if gradient.dtype.itemsize < 4 else usual(gradient, *rest)
+
+    # The second is a copy that torch has cached, for when random numbers are Inductor's own.
+    tables = decomposition.decompositions, decomposition.fast_random_decomps()
+    for table in tables:
+        table[operator] = decompose
+    try:
+        with calling_as_they_are([operator]):
+            yield
+    finally:
+        for table in tables:
+            table[operator] = usual
 
 
 def compile_inner(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:

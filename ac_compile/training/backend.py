@@ -1,0 +1,97 @@
+"""What becomes of each graph that Dynamo captures under `compile`."""
+
+from __future__ import annotations
+
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from ..eager import dispatch
+from ..graph import Setup, is_last_recompile
+from ..integrations import huggingface, masks
+from ..lasting import WhileNeeded
+from ..segments import Kept, cutting, dynamo
+from ..segments.blocks import traced_stacks
+from ..watch import parallel
+from .forward import Forward
+from .frames import name_of_frame, role_of
+from .step import current
+from .traced import TracedGraph
+
+MOST_IN_A_ROW, MOST_IN_A_ROW_IF_DYNAMIC = 4, 5
+"""Calls in which a frame is compiled to the same graph. Its guards are then on a counter, not sizes."""
+
+
+class _Compilation(NamedTuple):
+    graph: int
+    sizes: int
+    """Both are hashes."""
+    call: int
+    in_a_row: int
+    """The calls that gave this graph."""
+
+
+_last_compiled: weakref.WeakKeyDictionary[types.CodeType, _Compilation] = weakref.WeakKeyDictionary()
+
+
+def compile_for_steps(
+    module: fx.GraphModule, inputs: Sequence[Any], setup: Setup, has_budget: bool
+) -> Callable[..., Any]:
+    step = current.get()
+    forward = step.forward if step else None
+    if step and has_budget:
+        step.has_garbage = True
+    if dispatch.inside_custom_function():
+        return module.forward  # It is hand-written to be lean, and is measured with its backward.
+    huggingface.leave_masks_to_eager_code(module)
+    masks.drop_needless_masks(module, inputs)
+    if forward and has_budget:
+        huggingface.permit_custom_repeats(module, set(map(type, forward.layers.checkpointed())))
+    kept = Kept(module, inputs)
+    name = name_of_frame(kept.code, forward.entered if forward else None)
+    if forward:
+        _stop_endless_recompiles(kept, forward, name)
+    return TracedGraph(kept, setup, has_budget, role_of(kept.code), name)
+
+
+def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether DDP may split it. Its cuts fall inside blocks, where each would hold a wide tensor."""
+    if not (step := current.get()):
+        return True
+    masks.drop_needless_masks(module, inputs)
+    return not (step.run.budget and cutting.sections_of(module, traced_stacks()))
+
+
+seeing_whole_graphs = WhileNeeded(partial(parallel.before_splitting, _prepare_whole))
+"""A mask is made in the first of DDP's parts, and read in all of them."""
+
+
+def _stop_endless_recompiles(kept: Kept, forward: Forward, name: str) -> None:
+    """Out of recompiles, Dynamo stops compiling what the frame calls too. A function may be mere glue."""
+    if forward.is_module:
+        if is_last_recompile():
+            _warn(kept, name, "any call that its graphs do not serve will run uncompiled, within the budget")
+        return
+    graph, sizes = hash(kept.module.code), hash(str([getattr(value, "shape", ()) for value in kept.inputs]))
+    last = _last_compiled.get(kept.code, _Compilation(0, 0, 0, 0))
+    calls_since = forward.number - last.call
+    count = last.in_a_row + calls_since if last.graph == graph and calls_since in (0, 1) else 1
+    _last_compiled[kept.code] = _Compilation(graph, sizes, forward.number, count)
+    forward.has_counter |= last.sizes == sizes and calls_since == 1
+    if count >= (MOST_IN_A_ROW_IF_DYNAMIC if kept.hints() else MOST_IN_A_ROW) or is_last_recompile():
+        _warn(kept, name, "it will run eagerly, and the modules that it calls are compiled apart")
+        dynamo.skip_frame("it is compiled again in every step")
+
+
+def _warn(kept: Kept, name: str, consequence: str) -> None:
+    if any(getattr(value, "requires_grad", False) and value.dim() for value in kept.inputs):
+        warnings.warn(
+            f"Dynamo keeps compiling {name} again, so {consequence}. TORCH_LOGS=recompiles shows why. Often "
+            "a dict grows in each step, or sizes change under dynamic=False.",
+            stacklevel=2,
+        )

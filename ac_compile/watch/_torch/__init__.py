@@ -1,0 +1,1 @@
+"""What this folder needs of torch's private interfaces."""

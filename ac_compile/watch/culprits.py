@@ -1,0 +1,45 @@
+"""Names what eager code holds at a step's peak, for the error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..plan import TensorInfo
+from ..step import StepPlan, Uncompiled
+from .footprint import Footprint, Place
+from .recording import Allocation
+
+
+def eager_tensors(footprint: Footprint, ran: StepPlan) -> Iterator[TensorInfo]:
+    number, is_inside = divmod(ran.heights.index(ran.peak), 2)
+    repeated = [option.way is Uncompiled.REPEATED for option in ran.options]
+    forward, backward = footprint.passes(are_repeated=bool(is_inside) and repeated[number])
+    places = [Place(0, 0), *footprint.places, Place(len(forward), len(forward))]
+    earlier, later = places[number : number + 2]
+    events = range(later.start, later.stop) if is_inside else range(earlier.stop, later.start)
+    if not events:
+        return
+    event = max(events, key=lambda at: max(forward[at], backward[at]))
+    pairs = zip(footprint.places[:number], repeated, strict=False)
+    dropped = {
+        each for place, is_repeated in pairs if place.span and is_repeated for each in place.span.dropped
+    }
+    for allocation in footprint.allocations:
+        if allocation.is_kept or (allocation.born <= event and allocation not in dropped):
+            yield _described(allocation)
+    name, in_forward, in_backward = footprint.workings[event]
+    if forward[event] > backward[event]:
+        rows = {f"the forward of {name}": in_forward}
+    else:
+        rows = {
+            f"the backward of {name}": in_backward,
+            "activations' gradients": footprint.flowing[event],
+            "parameters' gradients": footprint.gradients[event],
+        }
+    yield from (TensorInfo(what, "", "", (), "", int(nbytes)) for what, nbytes in rows.items() if nbytes > 0)
+
+
+def _described(allocation: Allocation) -> TensorInfo:
+    shape, dtype = allocation.form or ((), "")
+    name = str(dtype).removeprefix("torch.")
+    return TensorInfo(str(allocation.maker), "", "eager", tuple(shape), name, allocation.nbytes)

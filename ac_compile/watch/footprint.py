@@ -1,0 +1,117 @@
+"""The bytes at each event of a recorded step, and the `Outline` that they come to.
+
+A graph is one event, and its own plan counts what happens inside it. An uncompiled block is a span of events,
+so its two options are read off here: what the step holds over that span if the block is kept, and if it is
+repeated.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ..step import Call, Fixed, Option, Outline, Segment, Uncompiled
+from .recording import Allocation
+from .repeats import Span
+
+FORWARDS_IN_A_STEP = 3
+"""A backward takes about twice its forward's time."""
+
+
+class Place(NamedTuple):
+    """Where a segment lies among the events."""
+
+    start: int
+    stop: int
+    span: Span | None = None
+    """If it can be repeated."""
+    likeness: Hashable = None
+    """Equal for calls of equal blocks on tensors of equal sizes."""
+
+    @property
+    def saved(self) -> int:
+        return self.span.saved if self.span else 0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Each array has a figure for each event, with no block repeated."""
+
+    forward: np.ndarray
+    backward: np.ndarray
+    flowing: np.ndarray
+    """The part of `backward` that is gradients on their way. These three grow with the batch."""
+    gradients: np.ndarray
+    """Set by the parameters."""
+    steady: np.ndarray
+    """In both passes: what FSDP gathers, less the outputs that graphs' plans count and nothing holds."""
+    seconds: np.ndarray
+    places: tuple[Place, ...]
+    allocations: tuple[Allocation, ...]
+    """What eager code holds for the backward. This and the next are for errors."""
+    workings: tuple[tuple[object, int, int], ...]
+    """Each event's name, and the bytes of its own in each pass."""
+    is_at_best: bool = False
+    """A repeat is then taken to need no more than keeping would."""
+
+    @property
+    def eager_peak(self) -> tuple[int, int]:
+        return len(self.forward), int(max(self.forward.max(), self.backward.max()))
+
+    def passes(self, are_repeated: bool, growth: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+        """Less what earlier blocks have saved, which their options count."""
+        saved = np.zeros_like(self.forward)
+        for place in self.places:
+            saved[place.stop] += place.saved
+        forward, backward = (each - np.cumsum(saved) for each in (self.forward, self.backward))
+        for place in self.places if are_repeated else ():
+            if place.span:
+                place.span.repeat(forward, backward, self.flowing)
+        return forward * growth, backward * growth + self.gradients
+
+    def outline(self, calls: Sequence[Call], growth: float = 1.0, is_forecast: bool = False) -> Outline:
+        forward, backward = self.passes(False, growth)
+        kept = np.ceil(np.maximum(forward, backward)) + self.steady
+        repeated = np.ceil(np.maximum(*self.passes(True, growth))) + self.steady
+        if self.is_at_best:
+            repeated = np.minimum(repeated, kept)
+        edges = pairwise([Place(0, 0), *self.places, Place(len(kept), len(kept))])
+        gaps = ((kept[earlier.stop : later.start], earlier.stop) for earlier, later in edges)
+        before, *after = (int(gap.max() if len(gap) else self.steady[start]) for gap, start in gaps)
+        most_saved = self._most_saved() if is_forecast else {}
+        segments = []
+        for call, place, gap in zip(calls, self.places, after, strict=True):
+            own = slice(place.start, place.stop)
+            highest = int(kept[own].max())
+            if call.is_compiled:
+                segments.append(call.as_segment(highest, gap))
+            elif place.span is None:
+                segments.append(Segment(Fixed(Option(0, 0)), highest, gap))
+            else:
+                around = int(forward[place.start] + self.steady[place.start])
+                more = math.ceil(growth * max(most_saved.get(place.likeness, 0) - place.saved, 0))
+                held, seconds = math.ceil(growth * place.saved) + more, float(self.seconds[own].sum())
+                offer = Fixed(
+                    Option(highest + more - around, held, FORWARDS_IN_A_STEP * seconds, way=Uncompiled.KEPT),
+                    Option(
+                        int(repeated[own].max()) + more - around,
+                        0,
+                        (FORWARDS_IN_A_STEP + 1) * seconds,
+                        way=Uncompiled.REPEATED,
+                    ),
+                )
+                segments.append(Segment(offer, around, gap))
+        return Outline(tuple(segments), before)
+
+    def _most_saved(self) -> dict[Hashable, int]:
+        """If equal blocks save different amounts, data or chance decides, and next time any may save most."""
+        found: dict[Hashable, int] = {}
+        for place in self.places:
+            if place.likeness is not None:
+                found[place.likeness] = max(found.get(place.likeness, 0), place.saved)
+        return found
