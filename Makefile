@@ -45,6 +45,7 @@ bench: $(READY)
 	$(BIN)/python scripts/bench.py $(ARGS)
 	$(BIN)/python scripts/figures.py
 	$(BIN)/python scripts/bench_start.py
+	$(BIN)/python scripts/bench_run.py
 	$(BIN)/python scripts/bench_planner.py
 	$(BIN)/python scripts/bench_eager.py
 	$(BIN)/python scripts/bench_training.py

@@ -12,11 +12,13 @@ from .plan import Plan
 from .recording import record_plans
 from .report import explain
 from .report.logs import log_if_asked as _log_if_asked
+from .training import Summary, summary
 
 __all__ = [
     "BudgetError",
     "Partitioner",
     "Plan",
+    "Summary",
     "allow_mutation_on_saved_tensors",
     "backend",
     "checkpoint",
@@ -26,6 +28,7 @@ __all__ = [
     "list_operators",
     "recompute",
     "record_plans",
+    "summary",
     "testing",
 ]
 

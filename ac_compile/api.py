@@ -113,7 +113,13 @@ def registered(
 
 @overload
 def compile(
-    model: Model, budget: BudgetLike = None, *, blocks: Blocks = None, loss_only: bool = False, **kwargs: Any
+    model: Model,
+    budget: BudgetLike = None,
+    *,
+    blocks: Blocks = None,
+    loss_only: bool = False,
+    largest: Any = None,
+    **kwargs: Any,
 ) -> Model: ...
 @overload
 def compile(
@@ -122,6 +128,7 @@ def compile(
     budget: BudgetLike = None,
     blocks: Blocks = None,
     loss_only: bool = False,
+    largest: Any = None,
     **kwargs: Any,
 ) -> Callable[[Model], Model]: ...
 def compile(
@@ -130,6 +137,7 @@ def compile(
     *,
     blocks: Blocks = None,
     loss_only: bool = False,
+    largest: Any = None,
     **kwargs: Any,
 ) -> Any:
     """Keeps a call of `model`, and the backward of what it returns, within `budget`.
@@ -139,6 +147,8 @@ def compile(
     budget: as for `backend`, but for all of the call's graphs and the eager code between them.
     blocks: a class, or a list of classes or submodules, to compile apart. Equal blocks compile once.
     loss_only: in training mode, return the loss and nothing else, so that logits need never exist.
+    largest: the largest batch that will come, or the sizes of its first tensor. If it cannot fit, one of the
+        first steps raises BudgetError.
     kwargs: those of `backend` and of `torch.compile`. With compiler="eager" nothing is compiled: the step
         starts at once, and repeats as many whole blocks as the budget needs.
 
@@ -157,16 +167,16 @@ def compile(
     chosen = _checked(budget, ("inductor", "aot_eager", "eager"), **own)
     require_known(options)
     setup_for(chosen.compiler, chosen.tiling, options.get("mode"), options.get("options"))
-    wanted = wanted_blocks(blocks)
+    wanted, largest = wanted_blocks(blocks), training.Largest.of(largest)
     if model is ...:
-        return partial(compile, budget=budget, blocks=wanted, loss_only=loss_only, **kwargs)
+        return partial(compile, budget=budget, blocks=wanted, loss_only=loss_only, largest=largest, **kwargs)
     if (is_module := isinstance(model, nn.Module)) and wanted:
         find_named(wanted, [module for module in model.modules() if module is not model])
     if options.get("disable"):
         return model
     model = training.unwrapped(model)
     compiles = chosen.compiler != "eager"
-    run = training.Run(training.Models(model), chosen.budget, chosen.on_miss, is_module, compiles)
+    run = training.Run(training.Models(model), chosen.budget, chosen.on_miss, is_module, compiles, largest)
     options["backend"] = _StepBackend(chosen.compiler, chosen.tiling, bool(chosen.budget))
     caller = training.Caller(model, run, partial(find_named, wanted) if wanted else None, loss_only, options)
     if not is_module:

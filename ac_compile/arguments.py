@@ -120,6 +120,6 @@ def require_known(kwargs: dict[str, Any]) -> None:
     if "backend" in kwargs:
         raise TypeError(f"backend={kwargs['backend']!r}: ac_compile is the backend. Choose with compiler=.")
     for name in kwargs.keys() - known:
-        near = difflib.get_close_matches(name, [*known, *OWN_OPTIONS, "blocks", "loss_only"], 1)
+        near = difflib.get_close_matches(name, [*known, *OWN_OPTIONS, "blocks", "loss_only", "largest"], 1)
         hint = f"Did you mean {near[0]!r}?" if near else "It takes those of backend() and torch.compile."
         raise TypeError(f"compile() has no keyword {name!r}. {hint}")

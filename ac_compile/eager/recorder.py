@@ -113,13 +113,17 @@ def region(rules: Rules) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tape_region(policy: Policy | None, on_save: OnSave = lambda _, packed: packed) -> Iterator[None]:
+def tape_region(policy: Policy | None, on_save: OnSave | None = None) -> Iterator[None]:
     """A region that has nothing to do with one around it: each holds what it reads of the other."""
     outer = current_recorder()
     forget = outer.tape.forget_all if outer else lambda: None
     forget()
     try:
-        with region(Rules(policy, on_save=on_save)):
+        with region(Rules(policy, on_save=on_save or _as_packed)):
             yield
     finally:
         forget()
+
+
+def _as_packed(_: Tensor, packed: saved.Saved) -> saved.Saved:
+    return packed

@@ -20,7 +20,7 @@ from typing import Any
 import sympy
 
 from ..cost.scratch import kernel_settings
-from ..inductor import Gauge
+from ..inductor import Gauge, Totals
 from ..joint import declared_ranges
 from ..plan import NOTHING, Plan
 from ..recording import record
@@ -59,20 +59,20 @@ class Code:
     complete: Any = None
     detached: frozenset[int] = frozenset()
     """The outputs that its backward takes no gradient for."""
+    at: Callable[[Caps], Code | None] = field(default=lambda caps: None)
+    """The same code with its figures for other sizes, if it serves them and they can be told."""
 
     def __reduce__(self) -> tuple[Callable[..., Code], tuple[object, ...]]:
         kept = takewhile(lambda each: each.name != "run", fields(self))
         return _restore, tuple(getattr(self, each.name) for each in kept)
 
-    def at(self, caps: Caps) -> Code | None:
-        """The same code with its figures for other sizes, if it serves them and they can be told."""
-        if not self.gauge or any(each.subs(caps) == sympy.false for each in self.conditions):
-            return None
-        if not (totals := self.gauge.totals(dict(caps))):
-            return None
-        ends = self.gauge.sizes.ranges
-        moved = {note_of_cap(symbol, ends[symbol][1]): note_of_cap(symbol, cap) for symbol, cap in caps}
-        origin = ", ".join(f"{symbol} = {high}" for symbol, (_, high) in ends.items())
+    def serves(self, caps: Caps) -> bool:
+        return all(each.subs(caps) != sympy.false for each in self.conditions)
+
+    def resized(self, made_for: Caps, caps: Caps, totals: Totals) -> Code:
+        old = dict(made_for)
+        moved = {note_of_cap(symbol, old.get(symbol, 0)): note_of_cap(symbol, cap) for symbol, cap in caps}
+        origin = ", ".join(f"{symbol} = {old[symbol]}" for symbol, _ in caps if symbol in old)
         notes = *(moved.get(note, note) for note in self.plan.notes), f"its tensors are listed for {origin}"
         plan = replace(self.plan, peak=totals.peak, notes=notes)
         return replace(self, plan=plan, cost=replace(self.cost, **totals._asdict()))

@@ -16,13 +16,14 @@ from uuid import uuid4
 
 from ..budget import fits
 from ..joint.tags import Tags, warn_of_offloading
+from ..lasting import no_full_collections
 from ..plan import format_bytes
 from ..recording import log
 from ._torch.aot import uncached
 from .caching import Code
 from .contest import WORTH_TILING
 from .frontiers import Frontiers
-from .limits import EXTREMES, LEAN, LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
+from .limits import EXTREMES, FASTEST, LEAN, LOWEST, UNBUDGETED, UNLIMITED, Cost, Limits
 from .lowering import Lowering, Setup, Stop
 from .pick import Pick
 from .progress import PLANNING, TRACING, progress
@@ -64,6 +65,10 @@ class CompiledGraph:
         if (limits, cover) not in self._answers:
             self._answers[limits, cover] = self._compile_until_within(limits, cover, negligible)
         return self._answers[limits, cover]
+
+    def as_planned(self, asked: Limits, caps: Caps) -> Code:
+        """The planner's pick for these limits, whatever it turns out to take."""
+        return self._compile(FASTEST, asked, caps, must_run=True)
 
     def unbudgeted(self, cover: Reach | Caps) -> Cost:
         """What the graph really takes with no budget and no tags. No kernel is compiled to find out."""
@@ -172,10 +177,11 @@ class CompiledGraph:
         )
 
     def _compile(self, limits: Limits, asked: Limits, cover: Reach | Caps, must_run: bool = False) -> Code:
-        picks = []
+        picks: list[tuple[Frontiers, Pick]] = []
 
         def decide(traced: Frontiers) -> tuple[Pick, Code]:
-            pick, code = self._adopt(traced).plan(limits, asked, cover)
+            frontiers = self._adopt(traced)
+            pick, code = frontiers.plan(limits, asked, cover)
             code.plan = replace(code.plan, notes=(*code.plan.notes, *self.source.notes(pick)))
             code.conditions = self.source.require(pick.conditions)
             code.findings, code.trace = self._findings, self._trace
@@ -183,7 +189,7 @@ class CompiledGraph:
             code.has_kernels = not self.setup.target.fused or (will_run and limits != UNBUDGETED)
             if limits.tags is Tags.HINTS:
                 code.style = pick.style
-            picks.append(pick)
+            picks.append((frontiers, pick))
             return pick, code
 
         question = limits, asked, cover, must_run, self.source.key()
@@ -195,10 +201,28 @@ class CompiledGraph:
             complete = code.complete = cache(partial(self._compile, limits, asked, cover, must_run=True))
             code.run = lambda *args: complete().run(*args)
         if picks and limits != UNBUDGETED:
-            self._built[picks[-1]] = code
-        if code.has_backward and limits.tags is Tags.HINTS and not isinstance(cover, Reach):
-            self._codes[code] = cover
+            self._built[picks[-1][1]] = code
+        if code.has_backward and not isinstance(cover, Reach):
+            code.at = cache(partial(self._resized, code, cover, limits.tags, picks[-1:]))
+            if limits.tags is Tags.HINTS:
+                self._codes[code] = cover
         return code
+
+    def _resized(
+        self, code: Code, made_for: Caps, tags: Tags, picks: list[tuple[Frontiers, Pick]], caps: Caps
+    ) -> Code | None:
+        """Inductor's code is read back again. Other code is exactly its plan, which is simulated again."""
+        if set(caps) <= set(made_for):
+            return code
+        if not code.serves(caps):
+            return None
+        if self.setup.target.fused:
+            totals = code.gauge.totals(dict(caps)) if code.gauge else None
+        else:
+            ((frontiers, pick),) = picks
+            with no_full_collections:
+                totals = self.source.search(partial(frontiers.totals_at, pick, tags, caps))
+        return code.resized(made_for, caps, totals) if totals else None
 
     def _waiting(self, stage: str, aim: str) -> AbstractContextManager[None]:
         return progress.waiting(self._name and f"{self._name}, {aim}", stage)
@@ -221,7 +245,9 @@ def _aim(limits: Limits, asked: Limits) -> str:
     least = min(limits.peak, limits.held)
     named = {0: "its lowest plan", LEAN.held: "a first plan", UNLIMITED: "with no budget"}
     aim = named.get(least) or f"within {format_bytes(least)}"
-    return aim if asked == limits else f"{aim}, again after a miss"
+    if asked == limits:
+        return aim
+    return "a plan for all sizes" if limits == FASTEST else f"{aim}, again after a miss"
 
 
 def _less(limits: Limits, asked: Limits, missed: Code, margin: float) -> Limits:

@@ -8,10 +8,11 @@ from torch import fx
 
 from .. import tiling
 from ..budget import fits
+from ..inductor import Totals
 from ..joint import Tags, clean
-from ..lift import Target, lift
+from ..lift import Lifted, Target, lift
 from ..plan import Plan
-from ..planner import Planner
+from ..planner import Planner, Timeline
 from .caching import Code
 from .describe import describe
 from .frontier import Frontier
@@ -75,9 +76,20 @@ class Frontiers:
         if is_guarded := isinstance(cover, Reach) and cover is not Reach.CALL:
             span.guard()
         plan = self.describe(pick, span, limits, is_guarded)
-        forward = pick.timeline.heights[: pick.timeline.boundary]
-        cost = replace(Cost.of(pick.schedule), past_forward=pick.schedule.peak - int(forward.max()))
+        cost = replace(Cost.of(pick.schedule), **_totals(pick.timeline)._asdict())
         return pick, Code(plan, cost, cost, is_last_resort=not asked.admit(cost), has_backward=True)
+
+    def totals_at(self, pick: Pick, tags: Tags, caps: Caps) -> Totals | None:
+        """Of the same ops in the same order at other sizes. None if they are lifted in another way there."""
+        span = self.range_of(caps)
+        if pick.lifted.joint is self.joint and tags is Tags.HINTS:
+            lifted = self.at(span).contest.lifted
+        else:
+            sizes = tiling.TileSizes(span.sizes(), self.joint.graph) if pick.candidate else span.sizes()
+            lifted = lift(pick.lifted.joint, self.num_fwd_outputs, sizes, self.target, tags)
+        if _wiring(lifted) != _wiring(pick.lifted):
+            return None
+        return _totals(Planner(lifted.problem).simulator.simulate(pick.schedule.order))
 
     def describe(self, pick: Pick, span: Range, limits: Limits, is_guarded: bool) -> Plan:
         notes, fastest = tuple(span.notes(is_guarded)), None
@@ -96,3 +108,12 @@ class Frontiers:
             self.joint, self.num_fwd_outputs, span.sizes(), replace(self.target, probes=False), Tags.HINTS
         )
         return Planner(lifted.problem).plain.peak
+
+
+def _totals(timeline: Timeline) -> Totals:
+    peak, forward = timeline.schedule.peak, timeline.heights[: timeline.boundary]
+    return Totals(peak, timeline.schedule.held, peak - int(forward.max()))
+
+
+def _wiring(lifted: Lifted) -> list[object]:
+    return [(node, op.reads, op.writes) for node, op in zip(lifted.op_nodes, lifted.problem.ops, strict=True)]

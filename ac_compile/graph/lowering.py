@@ -72,12 +72,12 @@ class Lowering:
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         given = module.graph.find_nodes(op="placeholder")
-        self._private = [place for place, node in enumerate(given) if aot.is_private(node)]
+        self._safe = {place: safety for place, node in enumerate(given) if (safety := aot.safety_of(node))}
         if not self.setup.target.fused:
             return compile_eagerly(module, inputs, self._partition, inference_compiler=self._without_backward)
         # torch's own key has the first op's share alone, and nothing of what we have marked.
         marks = [(aot.saved_share(node), permits_repeats(node)) for node in ops.all_nodes(module.graph)]
-        key = repr((environment_key(), self.setup, self.question, self.has_kernels, marks, self._private))
+        key = repr((environment_key(), self.setup, self.question, self.has_kernels, marks, self._safe))
         partitioner = calling.KeyedPartitioner(key, self._partition)
         return calling.compile_with(module, inputs, partitioner, self._compile_pass, self.setup.options)
 
@@ -99,8 +99,8 @@ class Lowering:
         if aot.is_nested_region(joint.graph):
             return emit_nested(frontiers)
         for node in joint.graph.find_nodes(op="placeholder"):
-            if aot.input_position(node) in self._private:
-                aot.mark_private(node)
+            if (place := aot.input_position(node)) in self._safe:
+                aot.mark_input(node, self._safe[place])
         pick, code = self.decide(frontiers)
         publish(code)
 

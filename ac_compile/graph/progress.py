@@ -66,6 +66,11 @@ class Progress:
         print(f"[ac_compile {self._printed_at - self._began:3.0f} s] {line}", file=sys.stderr, flush=True)
 
 
+def say(text: str) -> None:
+    if _is_wanted():
+        print("\n".join(f"[ac_compile] {line}" for line in text.splitlines()), file=sys.stderr, flush=True)
+
+
 def _is_wanted() -> bool:
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     return not rank and os.environ.get(SWITCH, "").strip().lower() not in ("0", "false", "no", "off")

@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import CodeType
 from typing import Any
 
 import torch
@@ -75,6 +76,27 @@ class Layers:
         self._embeddings = [weakref.ref(module) for module in modules if isinstance(module, nn.Embedding)]
         self._switches = [(weakref.ref(module), name) for module in modules for name in _switches_of(module)]
         self._input_hook: Callable[..., Any] | None = None
+        self.can_be_checkpointed = bool(self._able)
+        self._configs = [
+            module.config for module in modules if hasattr(getattr(module, "config", None), "use_cache")
+        ]
+
+    def fill_a_cache(self) -> bool:
+        """Unless the call says otherwise. Checkpointing turns the cache off."""
+        return (
+            any(config.use_cache and not _is_encoder(config) for config in self._configs)
+            and not self.checkpointed()
+        )
+
+    def forwards(self) -> set[CodeType | None]:
+        """Of each model, and the decorators around it."""
+        found = set()
+        for reference, _ in self._switches:
+            function = getattr(reference(), "forward", None)
+            while function is not None:
+                found.add(getattr(function, "__code__", None))
+                function = getattr(function, "__wrapped__", None)
+        return found
 
     def keep_switches_untraced(self, cleanup: ExitStack, on_switch: Callable[[], None]) -> None:
         for reference, name in self._switches:
@@ -149,6 +171,11 @@ def leave_masks_to_eager_code(module: fx.GraphModule) -> None:
     if traces and all(_MASKING in trace for trace in traces):
         dynamo.leave_uncompiled(lambda code: code.co_filename.endswith(_MASKING))
         dynamo.skip_frame("it only builds an attention mask")
+
+
+def _is_encoder(config: Any) -> bool:
+    """BERT's config has `use_cache` too, for when it is made a decoder."""
+    return getattr(config, "is_decoder", None) is False and not getattr(config, "is_encoder_decoder", False)
 
 
 def _switches_of(module: nn.Module) -> list[str]:

@@ -59,7 +59,7 @@ class Facts:
         self.written_in_backward = written[True]
         self._overwritten = inputs & {*written[False], *aot.inputs_written_after_forward(graph)}
         unwatched = {
-            n for n in inputs - self.eagerly_saved - self.differentiated.keys() if not aot.is_private(n)
+            n for n in inputs - self.eagerly_saved - self.differentiated.keys() if not aot.safety_of(n)
         }
         self.may_change = self._overwritten | (inputs & written[True]) | unwatched
         self.addressed = {
@@ -81,7 +81,7 @@ class Facts:
     def is_reread(self, source: fx.Node, reader: fx.Node | None) -> bool:
         """Whether `reader`, run in the backward, is a repeat that reads one of the caller's inputs."""
         is_repeat = reader is not None and reader not in self.backward
-        return is_repeat and source in self._inputs and not aot.is_private(source)
+        return is_repeat and source in self._inputs and aot.safety_of(source) is not aot.Safety.PRIVATE
 
     def can_repeat(self, node: fx.Node) -> bool:
         nature, wish = self.nature[node], self.wish(node)

@@ -30,11 +30,15 @@ from ._torch import dynamo
 from ._torch.kept import Kept, example_of
 from .failures import CannotCompile, Failure
 from .inference import InferenceGraph
+from .menus import Menu
 from .second_run import is_copied, run_detaching
+from .uncompiled import UncompiledGraph
 
 T = TypeVar("T")
 # After this many lowest plans for exact sizes, further ones each serve a sixteenth of a doubling.
 MOST_EXACT, FINE_RUNGS = 12, 16
+FURTHEST_TILED = 2
+"""Times the sizes that it was made for, up to which a lowest plan counts as the lowest."""
 SHORT = 32
 """A trace can be cut into no more tiles than its own rows fill, so one with fewer must not serve all."""
 
@@ -66,9 +70,11 @@ class _Findings:
 class PlannedGraph:
     """All the code that has been compiled for one graph or section, and what steps have shown of it."""
 
-    def __init__(self, kept: Kept, setup: Setup, has_budget: bool, role: Role, name: str) -> None:
+    def __init__(
+        self, kept: Kept, setup: Setup, has_budget: bool, role: Role, name: str, is_block: bool
+    ) -> None:
         """Call it while Dynamo waits. `name` is for messages."""
-        self.kept, self.setup, self.role, self.name = kept, setup, role, name
+        self.kept, self.setup, self.role, self.name, self.is_block = kept, setup, role, name, is_block
         self.has_loss = role not in (Role.BLOCK, Role.SECTION) and outputs.returns_loss(kept)
         self.is_whole_step = role is Role.MODEL and kept.ends_frame
         shapes = (value.shape for value in kept.inputs if isinstance(value, torch.Tensor))
@@ -99,6 +105,7 @@ class PlannedGraph:
         self._under_hooks: dict[Caps, tuple[Code, list[Pending]]] = {}
         self._extremes: dict[tuple[Limits, Caps], Code] = {}
         self._failed: set[tuple[Limits, Caps]] = set()
+        self._menus: dict[frozenset[int], Menu] = {}
 
     @property
     def has_backward(self) -> bool:
@@ -118,6 +125,14 @@ class PlannedGraph:
         """Until a backward has shown what is differentiated, a loss is taken to be the only such output."""
         is_known = self._differentiated or self.has_loss
         return self._detachable - self._differentiated if is_known else frozenset()
+
+    @property
+    def menu(self) -> Menu:
+        return self._menus.setdefault(self.detached, Menu())
+
+    @cached_property
+    def uncompiled(self) -> UncompiledGraph:
+        return UncompiledGraph.of_one(self.kept, self.is_block)
 
     @cached_property
     def inference(self) -> InferenceGraph:
@@ -150,7 +165,9 @@ class PlannedGraph:
         code = self.ask(lambda compiled: compiled.within(limits, caps, negligible))
         if self.kept.real_inputs is not None and not (self.first and self.is_current(self.first)):
             self.first = code
-        if not code.has_backward:
+        if code.has_backward:
+            self.menu.add(limits, caps, code)
+        else:
             self._without_backward = code
         return code
 
@@ -164,6 +181,8 @@ class PlannedGraph:
             caps = tuple((symbol, rounded(size, FINE_RUNGS)) for symbol, size in caps)
         if (code := self._extremes.get((limits, caps))) and self.is_current(code):
             return code
+        if code := self._extreme_for_other_sizes(limits, caps):
+            return code
         has_compiled = bool(self.first or self._extremes)
         if self.failure and (not has_compiled or (limits, caps) in self._failed):
             raise CannotCompile(self.failure)
@@ -172,6 +191,9 @@ class PlannedGraph:
         self._failed.remove((limits, caps))
         self._extremes[limits, self.caps_at(dict(caps))] = code
         return code
+
+    def at(self, code: Code, caps: Caps) -> Code | None:
+        return self.ask(lambda _: code.at(caps))
 
     def lowest(self, caps: Caps) -> Code:
         return self.extreme(self.least, caps)
@@ -234,6 +256,16 @@ class PlannedGraph:
             was_detached, self._detachable = self.detached, frozenset()
             if was_detached:
                 raise _CannotDetach
+
+    def _extreme_for_other_sizes(self, limits: Limits, caps: Caps) -> Code | None:
+        """Larger sizes can be cut into more tiles, so a tiled plan serves only up to a point."""
+        for (asked, made_for), code in self._extremes.items():
+            sizes = dict(made_for)
+            is_near = all(size <= FURTHEST_TILED * sizes.get(symbol, size) for symbol, size in caps)
+            is_alike = asked == limits and self.is_current(code)
+            if is_alike and (is_near or limits not in (LOWEST, LEANEST)) and (found := self.at(code, caps)):
+                return found
+        return None
 
     def _compiled_graph(self) -> CompiledGraph:
         if (detached := self.detached) not in self._compiled:

@@ -23,19 +23,20 @@ from ._torch.cutting import Section
 from ._torch.kept import Kept
 from .forecast import SLACK, Forecast, Link, links_of, sizes_of, without_backward
 from .graphs import PlannedGraph, Role
-from .uncompiled import UncompiledGraph
 
 LEAST_SHARED = 600
 """Of Dynamo's nodes, or about nine Llama layers. Sections have several plans each, so fewer save no wait."""
+LEAST_SHARED_IF_DYNAMIC = 150
+"""A whole graph is planned anew for each range of sizes, where a section's few plans serve them all."""
 
 
-def is_deep(sections: Sequence[Section]) -> bool:
+def is_deep(sections: Sequence[Section], least: int = LEAST_SHARED) -> bool:
     """Whether most of the graph need not be compiled, as it equals other sections."""
     total = sum(len(section.nodes) for section in sections)
-    if total < LEAST_SHARED:
+    if total < least:
         return False
     distinct = {section.form: section for section in sections}.values()
-    return total - sum(len(section.nodes) for section in distinct) >= max(LEAST_SHARED, total / 2)
+    return total - sum(len(section.nodes) for section in distinct) >= max(least, total / 2)
 
 
 class Sections:
@@ -44,7 +45,7 @@ class Sections:
     def __init__(self, kept: Kept, sections: list[Section], setup: Setup, name: str) -> None:
         """Call it while Dynamo waits. It compiles nothing."""
         self.kept, self.sections, self._setup = kept, sections, setup
-        self.is_deep = is_deep(sections)
+        self.is_deep = is_deep(sections, LEAST_SHARED_IF_DYNAMIC if kept.has_dynamic_shapes else LEAST_SHARED)
         self._inputs = kept.module.graph.find_nodes(op="placeholder")
         given = dict(zip(self._inputs, kept.real_inputs or (), strict=True))
         forms: dict[Hashable, PlannedGraph] = {}
@@ -54,19 +55,13 @@ class Sections:
                 module = section.as_graph(kept.module, ends_frame=is_last and kept.ends_frame)
                 role = Role.OTHER if is_last else Role.SECTION
                 own = Kept(module, section.examples(given))
-                forms[section.form] = PlannedGraph(
-                    own, setup, True, role, section.block or f"a part of {name}"
-                )
+                own_name = section.block or f"a part of {name}"
+                forms[section.form] = PlannedGraph(own, setup, True, role, own_name, bool(section.block))
         self.graphs = [forms[section.form] for section in sections]
         last_readers = {node: section for section in sections for node in section.inputs}
         self._finished: dict[Section, list[fx.Node]] = {section: [] for section in sections}
         for node in last_readers.keys() - set(kept.outputs):
             self._finished[last_readers[node]].append(node)
-
-    @cached_property
-    def uncompiled(self) -> list[UncompiledGraph]:
-        pairs = zip(self.graphs, self.sections, strict=True)
-        return [UncompiledGraph.of_one(graph.kept, is_block=bool(section.block)) for graph, section in pairs]
 
     def run(self, args: Sequence[Any], call: Callable[[int, list[Any]], Sequence[Any]]) -> Sequence[Any]:
         """`call` runs the section at a place."""
@@ -122,7 +117,7 @@ class Sections:
             handed_on = links[place].handed_on if self.can_be_remade(place) and not graph.failure else 0
             links[place] = replace(links[place], handed_on=handed_on, state=sum(map(bytes_of, state)))
             if graph.failure:
-                plainly.append(self.uncompiled[place].at_best(sizes, are_freed=True))
+                plainly.append(graph.uncompiled.at_best(sizes, are_freed=True))
             else:
                 plainly.append(without_backward(section, bytes_of))
         return links, plainly

@@ -30,6 +30,7 @@ class UncompiledGraph:
 
     def __init__(self, kept: Kept, sections: Sequence[Section]) -> None:
         self._kept, self._sections = kept, sections
+        self._last: tuple[Hashable, Option] | None = None
 
     @classmethod
     def of_one(cls, kept: Kept, is_block: bool) -> UncompiledGraph:
@@ -46,6 +47,12 @@ class UncompiledGraph:
 
     def at_best(self, sizes: dict[Any, int], are_freed: bool) -> Option:
         """With each block checkpointed. It leaves out all temporaries but one gradient."""
+        key = frozenset(sizes.items()), are_freed
+        if self._last is None or self._last[0] != key:  # Equal blocks ask one after another.
+            self._last = key, self._at_best(sizes, are_freed)
+        return self._last[1]
+
+    def _at_best(self, sizes: dict[Any, int], are_freed: bool) -> Option:
         bytes_of = self._kept.measure_at(sizes)
 
         def size(tensors: Collection[torch.Tensor]) -> int:
@@ -60,6 +67,13 @@ class UncompiledGraph:
             peak = max(peak, held + size(saved.values()) + gradient)
             held += size(outputs.values() if section.block else made)
         return Option(max(peak, held), held)
+
+    def known_peak(self) -> int | None:
+        """At best, at the sizes that were traced. None if some depend on data, as those are left out."""
+        values = leaves([example_of(node) for node in self._kept.module.graph.nodes])
+        if any(isinstance(x, torch.Tensor) and symbols.is_data_dependent(x.numel()) for x in values):
+            return None
+        return self.at_best(self._kept.hints(), are_freed=False).peak
 
     @cached_property
     def _starts(self) -> dict[fx.Node, tuple[Hashable, bool] | None]:

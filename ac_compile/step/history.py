@@ -43,6 +43,10 @@ class Tracing(enum.Enum):
     """A block with graph breaks is compiled in pieces."""
     EVERYTHING = enum.auto()
     """So is one that the user checkpoints, and no trace is too long."""
+    BLOCKS = enum.auto()
+    """Only the blocks. All else is eager code."""
+    APART = enum.auto()
+    """The blocks, and the code around them in graphs of its own."""
     OFF = enum.auto()
 
 
@@ -62,6 +66,10 @@ class Call:
     def as_segment(self, around: int, after: int) -> Segment:
         """For a compiled one, whose plans count its own memory."""
         raise NotImplementedError
+
+    def from_menu(self) -> Call:
+        """The same call with only the options that need no search at its sizes."""
+        return self
 
     def is_within(self, other: Call) -> bool:
         pairs = zip(self.sizes, other.sizes, strict=False)
@@ -132,15 +140,26 @@ class Precedent:
         return tuple(rounded(size) if self._grows(at) else size for at, size in enumerate(self.sizes))
 
     def solve(self, limit: Limit) -> None:
+        """It gives up its margin sooner than search for new plans."""
+        self.is_roomy = True
+        is_uncompiled = not all(call.is_compiled for call in self.recorded)
+        has_margin = self.bounds != self.sizes or self._has_headroom or is_uncompiled
+        has_menu = not limit.budget.lowest and any(call.from_menu() is not call for call in self.recorded)
+        for is_from_menus in (True, False) if has_menu else (False,):
+            for self.is_roomy in (True, False) if has_margin else (True,):
+                if self._attempt(limit, is_from_menus):
+                    return
+
+    def _attempt(self, limit: Limit, is_from_menus: bool) -> bool:
         self.calls = self._grown_calls()
+        offered = [call.from_menu() for call in self.calls] if is_from_menus else self.calls
         growth = max(growth_of(self._ratios(), self.power), self.headroom if self.is_roomy else 1.0)
-        outline = self.memory.outline(self.calls, growth, is_forecast=self.is_roomy)
-        self.solved = solver.solve(outline, limit.to_plan_for(outline))
-        is_uncompiled = not all(call.is_compiled for call in self.calls)
-        has_margin = self.bounds != self.sizes or self._has_headroom or (self.is_roomy and is_uncompiled)
-        if has_margin and not self.solved.fits:
-            self.is_roomy = False
-            self.solve(limit)
+        outline = self.memory.outline(offered, growth, is_forecast=self.is_roomy)
+        nbytes = limit.to_plan_for(outline)
+        if is_from_menus and not solver.is_quick_enough(solver.choose(outline, nbytes)):
+            return False
+        self.solved = solver.solve(outline, nbytes)
+        return self.solved.fits
 
     def expects(self, place: int, call: Call, held: int) -> bool:
         return place < len(self.calls) and call.is_within(self.calls[place]) and self.plan.allows(place, held)
@@ -207,15 +226,19 @@ class History:
         self.given_up: set[Tracing] = set()
         self.hangs_on_results = False
         """Its steps fit only if the caller drops its results, which shows as the backward begins."""
+        self.has_room_for_largest = False
         self.outcomes: dict[Hashable, Any] = {}
         """What steps came to, by what they allocated and ran. Nearly every step is like an earlier one."""
         self._first_sizes = sizes
         self._known: list[Precedent] = []
         self._steps = 0
 
-    def note_step(self, sizes: tuple[int, ...]) -> None:
+    def note_step(self, *sizes: tuple[int, ...]) -> None:
+        """Its own, and any others that are known to come."""
         self._steps += 1
-        self.varying |= {at for at, size in enumerate(sizes) if size != self._first_sizes[at]}
+        self.varying |= {
+            at for each in sizes for at, size in enumerate(each) if size != self._first_sizes[at]
+        }
         self._known = [each for each in self._known if not self._is_forgotten(each)]
 
     def covering(self, sizes: tuple[int, ...]) -> list[Precedent]:

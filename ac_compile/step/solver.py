@@ -25,6 +25,8 @@ MOST_PLANS, WORTH_A_PLAN = 3, 0.01
 """For the segments of one offer, and what each has to save of the step's time."""
 MOST_ROUNDS = 3
 """Of choosing and building. Each may be a compilation."""
+SLOW = 1.5
+"""Times the step that keeps everything. Checkpointing takes 1.33."""
 
 _Menus = Mapping[Offer, Sequence[Option]]
 
@@ -52,6 +54,13 @@ def choose(outline: Outline, limit: int) -> StepPlan | None:
     found = [StepPlan(outline, keeping_outputs, limit=limit)] if keeping_outputs else []
     found += _remaking_outputs(outline, menus, limit)
     return min(found, key=lambda plan: plan.seconds, default=None)
+
+
+def is_quick_enough(plan: StepPlan | None) -> bool:
+    """Otherwise a longer search is worth its wait."""
+    if plan is None:
+        return False
+    return plan.seconds <= SLOW * each_on(plan.outline, lambda offer: offer.fastest()).seconds
 
 
 def lowest(outline: Outline, limit: int | None = None) -> StepPlan:

@@ -50,7 +50,7 @@ def other_tracing(
     """One that has not been tried, and might fit."""
     excess = ran.peak - limit.to_judge(ran)
     hopes = []
-    if tracing is Tracing.PIECES:
+    if tracing in (Tracing.PIECES, Tracing.BLOCKS, Tracing.APART):
         hopes.append(Tracing.USUAL)
     if tracing is not Tracing.OFF:
         without_compiler = replace(ran, options=tuple(alternatives.uncompiled), remaking=None)

@@ -5,19 +5,24 @@ options while `watch/` records it, and the `Judge` turns the recording into a ve
 """
 
 from .backend import compile_for_steps
-from .caller import Caller, take_over_calls, unwrapped, wrap
+from .caller import Caller, summary, take_over_calls, unwrapped, wrap
 from .free_memory import free_for_one_graph
+from .largest import Largest
 from .models import Models
 from .overlap import OverlapWarning
 from .run import Run
+from .summaries import Summary
 
 __all__ = [
     "Caller",
+    "Largest",
     "Models",
     "OverlapWarning",
     "Run",
+    "Summary",
     "compile_for_steps",
     "free_for_one_graph",
+    "summary",
     "take_over_calls",
     "unwrapped",
     "wrap",

@@ -91,15 +91,13 @@ class Assessor:
 
 
 def alternatives_to(step: Step, ran: StepPlan) -> verdict.Alternatives:
-    segments, uncompiled = step.segments, {}
-    for graph, _ in segments.layouts:
-        uncompiled[graph.whole] = graph.uncompiled
-        if graph.sections:
-            uncompiled.update(zip(graph.sections.graphs, graph.sections.uncompiled, strict=True))
+    segments = step.segments
+    divided = {graph.whole: graph.uncompiled for graph, _ in segments.layouts}
     options = list(ran.options)
     for place, call in enumerate(segments.calls):
         if call.is_compiled:
-            options[place] = uncompiled[call.kind].at_best(dict(call.sizes), are_freed=bool(step.freed))
+            uncompiled = divided.get(call.kind, call.kind.uncompiled)
+            options[place] = uncompiled.at_best(dict(call.sizes), are_freed=bool(step.freed))
     return verdict.Alternatives(options, segments.held_by_pieces, segments.broken)
 
 

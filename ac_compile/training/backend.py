@@ -7,20 +7,24 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from torch import fx
+from torch import Tensor, fx
 
-from ..eager import dispatch
+from ..eager import dispatch, tensors
+from ..eager.foreign import is_foreign
 from ..graph import Setup, is_last_recompile
 from ..integrations import huggingface, masks
+from ..joint import aot
 from ..lasting import WhileNeeded
 from ..segments import Kept, cutting, dynamo
 from ..segments.blocks import traced_stacks
+from ..segments.graphs import Role
+from ..segments.uncompiled import UncompiledGraph
 from ..watch import parallel
 from .forward import Forward
-from .frames import name_of_frame, role_of
-from .step import current
+from .frames import Sized, name_of_frame, role_of
+from .step import Step, current
 from .traced import TracedGraph
 
 MOST_IN_A_ROW, MOST_IN_A_ROW_IF_DYNAMIC = 4, 5
@@ -47,22 +51,44 @@ def compile_for_steps(
     if step and has_budget:
         step.has_garbage = True
     if dispatch.inside_custom_function():
+        dynamo.leave_custom_forward()
         return module.forward  # It is hand-written to be lean, and is measured with its backward.
+    if forward and forward.is_sizing:
+        return partial(_report_peak, UncompiledGraph.of_one(Kept(module, inputs), is_block=True).known_peak())
     huggingface.leave_masks_to_eager_code(module)
-    masks.drop_needless_masks(module, inputs)
+    if not (forward and forward.traces_only_blocks):  # There, eager code has seen whether a mask is needed.
+        masks.drop_needless_masks(module, inputs)
     if forward and has_budget:
         huggingface.permit_custom_repeats(module, set(map(type, forward.layers.checkpointed())))
     kept = Kept(module, inputs)
+    if step and has_budget:
+        _spare_copies(step, kept)
     name = name_of_frame(kept.code, forward.entered if forward else None)
-    if forward:
+    if forward and not (forward.has_blocks_apart and role_of(kept.code) is Role.BLOCK):
         _stop_endless_recompiles(kept, forward, name)
     return TracedGraph(kept, setup, has_budget, role_of(kept.code), name)
+
+
+def _spare_copies(step: Step, kept: Kept) -> None:
+    """Or each block would hold a copy of the mask that they all read."""
+    is_block = role_of(kept.code) is Role.BLOCK
+    given = kept.module.graph.find_nodes(op="placeholder")
+    for node, value in zip(given, kept.real_inputs or (), strict=True):
+        is_plain = isinstance(value, Tensor) and tensors.is_plain(value) and not is_foreign(value)
+        if is_plain and not value.requires_grad and (is_block or step.recording.has_made(value)):
+            aot.mark_input(node, aot.Safety.SEALED)
+
+
+def _report_peak(peak: int | None, *_: object) -> NoReturn:
+    raise Sized(peak)
 
 
 def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether DDP may split it. Its cuts fall inside blocks, where each would hold a wide tensor."""
     if not (step := current.get()):
         return True
+    if step.forward and step.forward.has_blocks_apart and step.forward.entered:
+        return False
     masks.drop_needless_masks(module, inputs)
     return not (step.run.budget and cutting.sections_of(module, traced_stacks()))
 

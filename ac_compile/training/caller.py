@@ -6,7 +6,7 @@ import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -25,17 +25,22 @@ from ..watch import reachable, watching
 from .backend import seeing_whole_graphs
 from .forward import Blocks, Forward, note_break, note_switch, tracing_within_bounds
 from .frames import MODEL_FRAME, BlockFrames
+from .inputs import dimensions_at
 from .lookout import Lookout
 from .regions import checkpoint_region
 from .run import Run
-from .step import current
+from .step import Step, current
+from .summaries import Summary
 from .traced import WithoutDynamo
 
 FindNamed = Callable[[list[nn.Module]], list[nn.Module]]
+RUN = "ac_compile_run"
+"""The attribute that leads from a compiled function to its run."""
 
 
 def take_over_calls(model: nn.Module, caller: Caller) -> None:
     dynamo.redirect_calls(model, caller.__call__)
+    setattr(dynamo.redirection(model), RUN, caller.run)
     if caller.run.budget:
         caller.lookout = Lookout(model)
 
@@ -48,7 +53,22 @@ def wrap(function: Callable[..., Any], caller: Caller) -> Callable[..., Any]:
 
     wrapper = functools.wraps(function, updated=())(torch.compiler.disable(compiled))
     setattr(wrapper, ORIGINAL, (wrapper, function))
+    setattr(wrapper, RUN, caller.run)
     return wrapper
+
+
+def summary(compiled: Callable[..., Any]) -> Summary | None:
+    """What a run has come to so far. None before its first step has ended, and with no budget.
+
+    compiled: a function or a module that `ac_compile.compile` returned.
+    """
+    run = getattr(dynamo.redirection(compiled) if isinstance(compiled, nn.Module) else compiled, RUN, None)
+    if run is None:
+        name = getattr(compiled, "__qualname__", f"This {type(compiled).__name__}")
+        raise TypeError(
+            f"{name} is not compiled, so it has no summary. Pass what ac_compile.compile returned."
+        )
+    return run.summary()
 
 
 def unwrapped(function: Any) -> Any:
@@ -69,6 +89,7 @@ class Caller:
         self._has_had_gradient = self._has_counter = False
         self._numbers = itertools.count(1)
         self.lookout: Lookout | None = None
+        run.outside.is_ruled_out = bool(find_named or options.get("fullgraph"))
         self._forget_frames()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,15 +146,29 @@ class Caller:
             self._layers.keep_switches_untraced(cleanup, note_switch)
             ignored, has_regions = forward.bring_layers_into_sight()
             cleanup.enter_context(handling_eager_checkpoints(checkpoint_region))
+            if not is_uncompiled and forward.traces_only_blocks:
+                with self._dynamo_set_up(forward, ignored, has_regions):
+                    return _enter(self._target, loss_only, args, kwargs)
             if not is_uncompiled:
                 state = random.getstate()  # Dynamo's code draws Python's random numbers before its graph.
                 try:
-                    with self._dynamo_set_up(forward, ignored, has_regions):
+                    with (
+                        self._dynamo_set_up(forward, ignored, has_regions),
+                        self._varying(step, args, kwargs),
+                    ):
                         return self._entry(self._target, loss_only, args, kwargs)
                 except WithoutDynamo:
                     random.setstate(state)
                     self.run.go_on_without_dynamo(step)
             return _enter(self._target, loss_only, args, kwargs)
+
+    def _varying(
+        self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AbstractContextManager[None]:
+        """Before Dynamo's first call, which has not seen what earlier steps showed to vary."""
+        is_first = "_entry" not in vars(self) and step.forward and step.forward.is_outermost
+        is_wanted = is_first and not step.forwards and self._options.get("dynamic") is None
+        return dynamo.varying(dimensions_at(step.history.varying, args, kwargs) if is_wanted else [])
 
     @contextmanager
     def _dynamo_set_up(
@@ -142,13 +177,17 @@ class Caller:
         if self._find_named:
             forward.stand_in()
         with ExitStack() as cleanup:
-            self._patch_dynamo(cleanup, ignored, has_regions)
+            may_be_apart = forward.has_blocks_apart or forward.step.may_cut_blocks_out
+            frames = len(self._blocks.by_site) if may_be_apart else self._blocks.named
+            self._patch_dynamo(cleanup, frames, ignored, has_regions)
             yield
         self._has_counter |= forward.has_counter
 
-    def _patch_dynamo(self, cleanup: ExitStack, ignored: set[Callable[..., Any]], has_regions: bool) -> None:
+    def _patch_dynamo(
+        self, cleanup: ExitStack, frames: int, ignored: set[Callable[..., Any]], has_regions: bool
+    ) -> None:
         # Blocks may each need a graph, say for their index into a cache, and share their code.
-        cleanup.enter_context(dynamo.settings(max(self._blocks.named, 1), ignored, has_regions))
+        cleanup.enter_context(dynamo.settings(max(frames, 1), ignored, has_regions))
         cleanup.enter_context(dynamo.leaving_uncompiled)
         cleanup.enter_context(seeing_whole_graphs)
         if self._has_counter:

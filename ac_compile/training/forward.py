@@ -28,7 +28,8 @@ from ..segments.blocks import Block, Standing
 from ..segments.failures import Failure
 from ..segments.stand_ins import StandIn
 from ..step import Tracing
-from . import running
+from . import uncompiled
+from .deferral import Deferral
 from .frames import BlockFrames, Traced, name_of_frame
 from .step import Step, current
 
@@ -39,8 +40,8 @@ LOOPING = 3
 class Cause(enum.Enum):
     """Why a kind of block is not compiled."""
 
-    BROKEN = enum.auto()
-    TOO_LONG = enum.auto()
+    BROKEN = "Dynamo cannot trace it whole"
+    TOO_LONG = "its trace would take minutes to compile"
 
 
 class Blocks:
@@ -51,13 +52,14 @@ class Blocks:
         self.frames = frames
         self.causes: dict[object, Cause] = {}
         self.looping: set[Block] = set()
+        self.deferral = Deferral()
         named = Counter(block.kind for block in blocks if block.standing is Standing.NAMED)
         self.named, self.equal = named.total(), min(named.values(), default=0)
 
     def renewed(self, blocks: Sequence[Block]) -> Blocks:
         """Once they have been looked for again."""
         found = Blocks(blocks, self.frames)
-        found.causes, found.looping = self.causes, self.looping
+        found.causes, found.looping, found.deferral = self.causes, self.looping, self.deferral
         return found
 
 
@@ -69,15 +71,21 @@ class Forward:
     ) -> None:
         """`cleanup` is closed as the call ends."""
         self.step, self.blocks, self.layers, self.is_module = step, blocks, layers, is_module
-        self.equal_blocks = blocks.equal
         self.entered: Block | None = None
         """The block whose own frame is running."""
         self.has_counter = False
         """A frame has been compiled in two calls in a row, for the same sizes."""
         self.number = 0
         self.is_outermost = step.forward is None
+        self.traces_only_blocks = self.is_outermost and step.tracing is Tracing.BLOCKS
+        self.is_sizing = False
+        """A block is being traced only to learn what it takes uncompiled."""
         self._cleanup = cleanup
         self._stand_ins: dict[Block, _BlockMethod] = {}
+
+    @property
+    def has_blocks_apart(self) -> bool:
+        return self.is_outermost and self.step.tracing in (Tracing.BLOCKS, Tracing.APART)
 
     def stand_in(self) -> None:
         """A model that is one graph is left as it is."""
@@ -92,6 +100,18 @@ class Forward:
                 self._stand_ins[block] = stand_in
         self._end_graphs()
 
+    def cut_blocks_out_if_broken(self, abandoned: set[CodeType]) -> None:
+        """If the model's own forward has a graph break, each frame on the way there would trace all blocks.
+
+        A break after the model is no reason: the graph before it may hold the loss, and tile the logits.
+        """
+        step = self.step
+        if not (self.is_outermost and step.may_cut_blocks_out and step.tracing is Tracing.USUAL):
+            return
+        if self.layers.forwards() & abandoned:
+            step.tracing, step.run.outside.is_model_broken = Tracing.APART, True
+            self._end_graphs()
+
     def bring_layers_into_sight(self) -> tuple[set[Callable[..., Any]], bool]:
         return self.layers.bring_into_sight(bool(self.step.run.budget), self._cleanup, _is_in_a_step)
 
@@ -104,6 +124,8 @@ class Forward:
         is_lone = block.standing in (Standing.LONE, Standing.OUTER) and block not in self.blocks.looping
         if is_lone and block.standing is Standing.OUTER:
             return _plainly
+        if self.has_blocks_apart and block.standing is Standing.STACKED and not cause:
+            return partial(self._run_apart, block)
         if not is_dynamo_on or block.standing is Standing.UNTRACEABLE:
             return None
         if is_lone:
@@ -115,12 +137,43 @@ class Forward:
             return frames.in_pieces(block)
         return None if cause else frames.whole(block)
 
+    @dispatch.runs_uncompiled
+    def _run_apart(self, block: Block, *call: Any) -> Any:
+        frame = self.blocks.frames.apart(block)
+        if (result := frame.serve(*call)) is not Traced.NOT_WHOLE:
+            return result
+
+        def peak_of() -> int | None:
+            self.is_sizing = True
+            try:
+                return frame.peak_of(*call)
+            finally:
+                self.is_sizing = False
+
+        _, args, kwargs = call
+        if self.blocks.deferral.puts_off(
+            self.step, block.kind, self.number, [*args, *kwargs.values()], peak_of
+        ):
+            self.step.segments.has_put_off = True
+            return Traced.NOT_YET
+        if block.kind in self.blocks.causes:
+            return Traced.NOT_WHOLE
+        sizes = {self.step.sizes[place] for place in self.step.history.varying if frame.may_be_marked}
+        tensors = find(torch.Tensor, leaves((args, kwargs)))
+        with dynamo.varying([(x, dim) for x in tensors for dim in range(x.dim()) if x.size(dim) in sizes]):
+            return frame.compile(*call)
+
     def note_not_whole(self, block: Block) -> None:
         self.blocks.causes.setdefault(block.kind, Cause.BROKEN)
 
     def note_uncompiled(self, block: Block) -> None:
-        step = self.step
-        if (cause := self.blocks.causes.get(block.kind)) and step.tracing is not Tracing.OFF:
+        step, cause = self.step, self.blocks.causes.get(block.kind)
+        if step.tracing is Tracing.OFF:
+            step.segments.uncompiled["everything"] = step.run.why_uncompiled
+        elif cause or block.standing is Standing.UNTRACEABLE:
+            why = (cause or Cause.BROKEN).value
+            step.segments.uncompiled[type(block.module()).__name__] = why
+        if cause and step.tracing is not Tracing.OFF:
             step.segments.broken.append(len(step.segments.calls) - 1)
             step.segments.could_run_in_pieces |= cause is Cause.BROKEN and not _is_checkpointed(block)
 
@@ -143,9 +196,9 @@ class Forward:
     def _end_graphs(self) -> None:
         for block, stand_in in self._stand_ins.items():
             is_too_long = self.blocks.causes.get(block.kind) is Cause.TOO_LONG
-            if block.standing is Standing.NAMED or (
-                is_too_long and self.step.tracing is not Tracing.EVERYTHING
-            ):
+            is_left_out = is_too_long and self.step.tracing is not Tracing.EVERYTHING
+            is_cut_out = block.standing is Standing.STACKED and self.has_blocks_apart
+            if block.standing is Standing.NAMED or is_left_out or is_cut_out:
                 stand_in.set(ends_graph=True)
 
 
@@ -168,7 +221,7 @@ class _BlockMethod(StandIn):
                 result = call.frame(self.original, args, kwargs)
             finally:
                 call.leave_frame(result, args, kwargs)
-            if result is not Traced.NOT_WHOLE:
+            if result is not Traced.NOT_WHOLE and result is not Traced.NOT_YET:
                 return result
         return call.run_uncompiled(self.original, args, kwargs)
 
@@ -210,12 +263,12 @@ class _BlockCall:
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         step, block = self.step, self.block
-        if not running.can_repeat(step):
+        if not uncompiled.can_repeat(step):
             return method(*args, **kwargs)
-        shapes = tuple(x.shape for x in leaves(args) if isinstance(x, torch.Tensor) and not x.is_nested)
+        module, run = block.module(), partial(method, *args, **kwargs)
+        assert module is not None
         policy = policy_for(_is_checkpointed(block))
-        with running.uncompiled_block(step, block.kind, policy, likeness=(block.kind, shapes)):
-            result = method(*args, **kwargs)
+        result = uncompiled.run_block(step, block.kind, policy, module, run, [*args, *kwargs.values()])
         self.forward.note_uncompiled(block)
         return result
 
@@ -266,13 +319,18 @@ def note_switch() -> None:
 @WhileNeeded
 @contextmanager
 def tracing_within_bounds() -> Iterator[None]:
-    with dynamo.counting_nodes(_is_too_long), dynamo.surviving_errors(_goes_on):
+    with dynamo.counting_nodes(_is_too_long), dynamo.around_frames(_after_frame, _goes_on):
         yield
 
 
 def _is_too_long(counts: Counter[str], open_calls: list[str]) -> bool:
     step = current.get()
     return bool(step and step.forward and step.run.budget and step.forward.is_too_long(counts, open_calls))
+
+
+def _after_frame(abandoned: set[CodeType]) -> None:
+    if (step := current.get()) and step.forward:
+        step.forward.cut_blocks_out_if_broken(abandoned)
 
 
 def _goes_on(code: CodeType, error: Exception) -> bool:

@@ -7,6 +7,7 @@ call, and each kind of block in it, has a copy of its own.
 from __future__ import annotations
 
 import enum
+import random
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -26,6 +27,42 @@ _ROLES = {MODEL_FRAME: Role.MODEL, BLOCK_FRAME: Role.BLOCK}
 class Traced(enum.Enum):
     NOT_WHOLE = enum.auto()
     """Is returned in place of a block's result. Nothing has run."""
+    NOT_YET = enum.auto()
+    """The same, for one that can be compiled."""
+
+
+class Sized(Exception):
+    """Is raised in place of running a graph that was traced only to learn its peak."""
+
+    def __init__(self, peak: int | None) -> None:
+        self.peak = peak
+
+
+class Apart:
+    """The frame of a kind of block that eager code calls. Each method is a way to enter it."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.may_be_marked = options.get("dynamic") is None
+        frame = with_own_cache(_enter_apart, BLOCK_FRAME)
+        self._compiling, self._serving = torch.compile(frame, **options), dynamo.without_compiling(frame)
+
+    def compile(self, *call: Any) -> Any:
+        return self._compiling(*call, False)
+
+    def serve(self, *call: Any) -> Any:
+        """NOT_WHOLE, unless it has a graph for this call."""
+        return self._serving(*call, False)
+
+    def peak_of(self, *call: Any) -> int | None:
+        """The trace is for this alone. But it shows Dynamo these sizes, so that it knows which vary later."""
+        state = random.getstate()  # Dynamo's code draws Python's random numbers before its graph.
+        try:
+            self._compiling(*call, True)
+        except Sized as sized:
+            return sized.peak
+        finally:
+            random.setstate(state)
+        return None
 
 
 class BlockFrames:
@@ -35,6 +72,12 @@ class BlockFrames:
         """`options` are torch.compile's."""
         self._options = options
         self._frames: dict[object, Frame] = {}
+        self._apart: dict[object, Apart] = {}
+
+    def apart(self, block: Block) -> Apart:
+        if block.kind not in self._apart:
+            self._apart[block.kind] = Apart(self._options)
+        return self._apart[block.kind]
 
     def whole(self, block: Block) -> Frame:
         if block.standing is Standing.NAMED and self._options.get("fullgraph"):
@@ -81,6 +124,12 @@ def _enter(fn: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _enter_if_whole(fn: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _only_inlined(fn, args, kwargs)
+
+
+def _enter_apart(fn: Frame, args: tuple[Any, ...], kwargs: dict[str, Any], is_for_sizing: bool) -> Any:
+    if is_for_sizing:  # Dynamo guards on it.
+        return [_only_inlined(fn, args, kwargs)]
     return _only_inlined(fn, args, kwargs)
 
 

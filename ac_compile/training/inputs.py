@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..joint import leaves
 
 # A small integer may be a depth or a number of rounds. A large one is more likely a count of tokens.
 LARGEST_SWITCH = 64
+_NOT_TEXT = ("position_ids", "token_type_ids", "mm_token_type_ids")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,51 @@ class Inputs:
         values = [leaf for value in (*args, *kwargs.values()) for leaf in _flat(value)]
         sizes = (size for value in values if _is_dense(value) for size in value.shape)
         return cls((modes, tuple(kwargs), tuple(_kind_of(x, has_switches) for x in values)), tuple(sizes))
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """How much text a step's arguments hold, at most."""
+
+    count: int = 0
+    length: int = 0
+    other_bytes: int = 0
+    """Of images and other features."""
+
+    @classmethod
+    def of(cls, args: Any, kwargs: dict[str, Any]) -> Tokens:
+        """Masks and labels have the shape of the ids, and only their names tell them apart."""
+        named = list(named_tensors([*args, kwargs]))
+        whole = [(name, value) for name, value in named if value.dim() > 1 and not value.is_floating_point()]
+        ids = [value for name, value in whole if name.endswith("ids") and name not in _NOT_TEXT]
+        counted = ids or [value for name, value in whole if name not in ("labels", "attention_mask")]
+        count = max([sum(value.numel() for value in counted), *(value.numel() for _, value in whole)])
+        length = max((value.shape[-1] for _, value in whole), default=0)
+        return cls(count, length, sum(value.nbytes for _, value in named if value.is_floating_point()))
+
+    def grown(self, ratio: float, grown_size: Callable[[int], int]) -> Tokens:
+        return Tokens(int(ratio * self.count), grown_size(self.length), int(ratio * self.other_bytes))
+
+
+def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Each with the innermost key that leads to it."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from named_tensors(item, str(key))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from named_tensors(item, name)
+    elif _is_dense(value):
+        yield name, value
+
+
+def dimensions_at(
+    places: Collection[int], args: Any, kwargs: dict[str, Any]
+) -> list[tuple[torch.Tensor, int]]:
+    """For these places in `Inputs.sizes`."""
+    values = (leaf for value in (*args, *kwargs.values()) for leaf in _flat(value))
+    dimensions = ((value, dim) for value in values if _is_dense(value) for dim in range(value.dim()))
+    return [each for place, each in enumerate(dimensions) if place in places]
 
 
 def _flat(value: Any) -> list[Any]:

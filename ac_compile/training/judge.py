@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from ..budget import fits
 from ..errors import BudgetError
 from ..graph import Code
 from ..plan import Plan
@@ -19,6 +20,7 @@ from ..step import Limit, Memory, Precedent, StepPlan, Tracing, solver, verdict
 from ..watch import Footprint, eager_tensors
 from . import messages
 from .assessing import Assessor, alternatives_to
+from .largest import Largest
 from .models import Models
 from .step import Outcome, Step
 
@@ -29,6 +31,7 @@ _OTHER_TRACING = {
     Tracing.EVERYTHING: "Dynamo cannot trace its blocks whole, and uncompiled they do not fit",
     Tracing.OFF: "its graphs do not fit, so it will run uncompiled",
 }
+_TRACE_ALL = "it took more than was estimated for compiling its blocks apart, so it will be traced whole"
 
 
 class Judge:
@@ -48,6 +51,25 @@ class Judge:
         step.recording.leave(result, () if is_known else (arguments, self.models.stashed()))
         return None if is_put_off else self._judge(step)
 
+    def of_largest(self, step: Step, largest: Largest | None) -> BudgetError | None:
+        """After a forward. Until a step's graphs serve the largest batch, each step is asked."""
+        outcome, growth, history, segments = step.judgement.outcome, step.growth, step.history, step.segments
+        if not (outcome and growth and growth.pairs) or history.has_room_for_largest:
+            return None
+        if outcome.served_by or segments.has_put_off or step.limit.known is None:
+            return None
+        # A custom Function or a region may be a loss in chunks, which take no more for a larger batch.
+        is_chunked = segments.has_regions or any(event.kind == "function" for event in step.recording.events)
+        plan = growth.lowest_plan(segments.calls, outcome.memory, step.limit, grows_outside=not is_chunked)
+        if plan is None or verdict.might_fit(plan, step.limit):
+            history.has_room_for_largest = all(call.sizes for call in segments.calls if call.is_compiled)
+            return None
+        if step.tracing in (Tracing.BLOCKS, Tracing.APART):
+            step.run.switch_tracing(step, Tracing.USUAL)
+            return None
+        note = f"this is worked out for the largest batch, {largest}, and not for this one"
+        return messages.refusal(plan, step.limit.to_judge(plan), (), note)
+
     def shown(self, step: Step) -> list[Plan]:
         """Until it has been judged, the plans that it follows."""
         if outcome := step.judgement.outcome:
@@ -66,6 +88,8 @@ class Judge:
         """It has shown what custom Functions take, and which gradients stay."""
         judgement, is_as_expected = step.judgement, freed == step.freed
         if judgement.outcome is None or (is_as_expected and not judgement.measures_functions):
+            return
+        if is_as_expected and judgement.outcome.served_by and self._has_room_for_functions(step):
             return
         cause = "the backward of a custom autograd Function took more than its forward"
         with dynamo.compile_lock:
@@ -131,6 +155,12 @@ class Judge:
         is_in_time = not (step.is_foreseen or step.is_trial) and len(step.forwards) == 1
         return self._error_or_warning(step, outcome.ran, is_in_time, _cause(step))
 
+    def _has_room_for_functions(self, step: Step) -> bool:
+        """Whether it fits with what they took beyond the guess on top, which needs no new assessment."""
+        assert step.judgement.outcome is not None
+        ran, excess = step.judgement.outcome.ran, self._assessor.functions.beyond_guess(step.recording)
+        return fits(ran.peak + excess, step.limit.to_judge(ran))
+
     def _assess(self, step: Step) -> Outcome:
         outcome = step.judgement.outcome = self._assessor.assess(step)
         return outcome
@@ -158,7 +188,7 @@ class Judge:
         is_known_unfit = step.precedents and all(p.may_refuse and not p.has_room for p in step.precedents)
         if tracing:
             step.run.switch_tracing(step, tracing)
-            cause = _OTHER_TRACING[tracing]
+            cause = _TRACE_ALL if step.tracing in (Tracing.BLOCKS, Tracing.APART) else _OTHER_TRACING[tracing]
         elif is_in_time or is_known_unfit:
             return self._final_refusal(step)
         judgement.has_warned = True

@@ -9,15 +9,16 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ..graph import LEAN, LEANEST, Caps, Code
+from ..graph import FASTEST, LEAN, LEANEST, LOWEST, Caps, Code, CompiledGraph
 from ..segments.failures import CannotCompile
 from ..segments.forecast import Forecast
-from ..segments.graphs import Role
+from ..segments.graphs import PlannedGraph, Role
 from ..segments.offers import GraphCall, built
 from ..segments.sections import Sections
-from ..step import Call, Option, Outline, Precedent, Remaking, Segment, StepPlan, solver
+from ..step import Call, Option, Outline, Precedent, Remaking, Segment, StepPlan, Tracing, solver
 from ..step.limit import AMPLE
 from ..watch import parallel, watching
 from .running import state_of
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
     from .traced import TracedGraph
 
 GetCode = Callable[[], Code]
+PLENTIFUL = 3
+"""Times what some sections save when they run uncompiled."""
+AS_PLANNED = 0.75
+"""Of what a graph takes uncompiled. With no tiles, a plan is seldom lower."""
 
 
 class Layout(enum.Enum):
@@ -70,7 +75,7 @@ def follow(graph: TracedGraph, step: Step) -> Choice | None:
 
 
 def choose(graph: TracedGraph, step: Step, args: Sequence[Any], sizes: dict[Any, int]) -> Choice:
-    """It changes nothing in the step, as Dynamo may yet trace again."""
+    """The step is not bound to it yet, as Dynamo may trace again."""
     unfit: list[Choice] = []
     for propose in _Proposals(graph, step, args, sizes).in_order():
         try:
@@ -103,9 +108,11 @@ def commit(graph: TracedGraph, step: Step, choice: Choice) -> None:
         step.run.judge.vet(step, choice.plan)
 
 
-def first_code(step: Step, call: GraphCall) -> Code:
+def first_code(step: Step, call: GraphCall, is_all_kept: bool = False) -> Code:
     """For a call whose surroundings are not known: its lowest plan, or one that is far quicker to compile."""
     graph = call.kind
+    if is_all_kept or _has_room_to_keep_every_block(step, call):
+        return graph.extreme(FASTEST, call.sizes)
     if graph.role is Role.SECTION:
         return graph.extreme(LEAN, call.sizes)
     if code := _without_tiles(step, call):
@@ -125,17 +132,39 @@ def forecast_of(graph: TracedGraph, layout: Layout, step: Step, args: Sequence[A
     return Forecast.of_whole(state_of(step, graph.whole, args))
 
 
+def _has_room_to_keep_every_block(step: Step, call: GraphCall) -> bool:
+    """The first call has to leave room to spare, or the last ones would need another plan."""
+    graph = call.kind
+    if not _is_estimated(step, graph) or step.may_overlap:
+        return False
+    block = graph.uncompiled.at_best(dict(call.sizes), are_freed=False).peak
+    margin = 1 if FASTEST in graph.menu.answers else 2
+    return step.has_room_for(step.run.outside.bytes_if_all_kept(step.tokens, 2 * margin * block))
+
+
+def _is_estimated(step: Step, graph: PlannedGraph) -> bool:
+    """Whether it is a block, and the memory around the blocks has been estimated."""
+    return graph.role is Role.BLOCK and step.tracing in (Tracing.BLOCKS, Tracing.APART)
+
+
 def _without_tiles(step: Step, call: GraphCall) -> Code | None:
-    """For one of many equal blocks, if its peak is a small part of the budget."""
-    count = step.forward.equal_blocks if step.forward else 0
-    if call.kind.role is not Role.BLOCK or count < AMPLE or step.is_foreseen or step.limit.budget.lowest:
+    """If there is room for its peak. What it takes uncompiled shows whether that is worth a try."""
+    graph = call.kind
+    uncompiled = graph.uncompiled.at_best(dict(call.sizes), are_freed=False)
+    if not _has_room(step, graph, int(AS_PLANNED * uncompiled.peak)):
         return None
-    code = call.kind.extreme(LEAN, call.sizes)
-    if not code.has_backward:
-        return code
-    limit = step.limit.to_plan_for(Outline((Segment(call),) * count))
-    needed = Option(max(AMPLE * code.cost.peak, 2 * count * code.cost.held), 0)
-    return code if StepPlan(Outline((Segment(call),)), (needed,), limit=limit).fits else None
+    is_last = graph.least == LOWEST and not step.may_overlap
+    code = graph.extreme(FASTEST if is_last else LEAN, call.sizes)
+    return code if _has_room(step, graph, code.cost.peak) else None
+
+
+def _has_room(step: Step, graph: PlannedGraph, peak: int) -> bool:
+    """With no estimate of the rest of the step, the room has to be ample."""
+    if _is_estimated(step, graph):
+        return step.has_room_for(peak)
+    if share := step.limit.budget.share:
+        return bool(graph.role is Role.BLOCK and step.forward and share * step.forward.blocks.equal >= AMPLE)
+    return step.limit.is_ample_for(peak) and step.has_room_for(2 * peak) and not step.is_foreseen
 
 
 def _alone(step: Step, call: GraphCall, option: Option, state: int = 0, limit: int | None = None) -> StepPlan:
@@ -157,20 +186,29 @@ class _Proposals:
             return
         if not sections or not self._prefers(sections):
             yield self._whole
-            if (
-                sections
-                and (self.freed_bytes or whole.failure)
-                and not self.step.run.has_no_compiler(self.step)
-            ):
+            may_be_lower = sections and (self.freed_bytes or whole.failure)
+            if may_be_lower and not self.step.run.has_no_compiler(self.step):
                 yield from (self._sections, self._tight_sections)
             return
-        yield self._sections
+        yield from (self._foretold_sections, self._sections)
         if self._may_loop(sections):
             yield from (self._whole, self._tight_sections)
         else:
             yield self._tight_sections
             if not self.step.limit.is_below(sections.gradient_bytes(self.sizes)) or not self.freed_bytes:
                 yield self._whole
+
+    @cached_property
+    def _is_all_kept(self) -> bool:
+        """Whether its sections are the whole step, and memory is so plentiful that none will repeat."""
+        sections, step = self.graph.sections, self.step
+        if not (sections and self.is_all and self.graph.whole.has_loss) or step.may_overlap:
+            return False
+        peaks = {
+            graph: graph.uncompiled.at_best(self.sizes, are_freed=False).peak
+            for graph in set(sections.graphs)
+        }
+        return step.has_room_for(PLENTIFUL * sum(peaks[graph] for graph in sections.graphs))
 
     def _prefers(self, sections: Sections) -> bool:
         """A whole graph holds all of its gradients until its backward ends."""
@@ -201,28 +239,54 @@ class _Proposals:
         call = GraphCall(graph, graph.caps_at(self.sizes))
         return Choice(Layout.WHOLE, self._limited(_alone(step, call, built(code), self._state())))
 
-    def _foretold(self) -> Precedent | None:
-        """A step's only graph has no surroundings to learn, so it starts on its final plan."""
+    def _may_foretell(self) -> bool:
+        """A step's only graph has no surroundings to learn, so it can start on its final plan."""
         graph, step = self.graph.whole, self.step
-        if not (self.is_all and graph.is_predictable) or step.may_overlap or step.is_foreseen:
-            return None
+        if not (self.is_all and graph.has_loss) or step.may_overlap or step.is_foreseen:
+            return False
         # The graph may have shown parameters that had not been found, and on another device.
         step.recording.notice([self.args[place] for place in graph.trained])
         if step.run.models.refreshed().device != step.recording.device:
-            return None
+            return False
         step.limit = step.run.limit()
+        return True
+
+    def _precedent(self, layout: Layout, calls: list[Call], forecast: Forecast) -> Precedent:
+        step = self.step
+        return Precedent(
+            step.sizes, calls, [(self.graph, layout)], forecast, step.history.varying, step.tracing
+        )
+
+    def _foretold(self) -> Precedent | None:
+        graph = self.graph.whole
+        if not (graph.is_predictable and self._may_foretell()):
+            return None
+        # Only the joint graph shows all of its state, and a plan with no margin could not take more.
         if graph.detached and not graph.setup.target.fused:
-            graph.ask(
-                lambda compiled: compiled.frontiers()
-            )  # A plan with no margin could not take more state.
-        state = None
-        while state != (state := self._state()):  # Only the joint graph shows all of it.
-            calls: list[Call] = [GraphCall(graph, graph.caps_at(self.sizes))]
-            layouts = [(self.graph, Layout.WHOLE)]
-            precedent = Precedent(step.sizes, calls, layouts, Forecast.of_whole(state), step.history.varying)
-            precedent.tracing = step.tracing
-            precedent.solve(step.limit)
-        return precedent
+            graph.ask(CompiledGraph.frontiers)
+        while True:
+            state, call = self._state(), GraphCall(graph, graph.caps_at(self.sizes))
+            precedent = self._precedent(Layout.WHOLE, [call], Forecast.of_whole(state))
+            precedent.solve(self.step.limit)
+            if self._state() == state:
+                return precedent
+
+    def _foretold_sections(self) -> Choice | None:
+        """At dynamic sizes, so that a new length costs a solve and not a step on the lowest plans."""
+        step, sections = self.step, self.graph.sections
+        assert sections is not None
+        if not self.graph.kept.has_dynamic_shapes or step.limit.budget.lowest or not self._may_foretell():
+            return None
+        if not (calls := self._calls_of_sections(but_for_the_loss=True)):
+            return None
+        forecast = self._forecast_of_sections()
+        outline = forecast.outline([call.from_menu() for call in calls])
+        chosen = solver.choose(outline, step.limit.to_plan_for(outline))
+        if not solver.is_quick_enough(chosen):
+            return None
+        precedent = self._precedent(Layout.SECTIONS, calls, forecast)
+        precedent.solve(step.limit)
+        return Choice(Layout.SECTIONS, precedent.plan, precedent.plan.remaking, precedent)
 
     def _sections(self) -> Choice | None:
         """Each on the plan that is quickest to compile."""
@@ -231,7 +295,11 @@ class _Proposals:
             return None
 
         def first(offer: Any) -> Option:
-            return built(first_code(self.step, offer)) if offer.needs_building else offer.lowest()
+            return (
+                built(first_code(self.step, offer, self._is_all_kept))
+                if offer.needs_building
+                else offer.lowest()
+            )
 
         plan = solver.lowest(outline) if self.step.limit.budget.lowest else solver.each_on(outline, first)
         return Choice(Layout.SECTIONS, self._limited(plan), plan.remaking)
@@ -249,22 +317,30 @@ class _Proposals:
         return Choice(Layout.SECTIONS, plan, plan.remaking)
 
     def _outline_of_sections(self) -> Outline | None:
+        calls = self._calls_of_sections()
+        return self._forecast_of_sections().outline(calls) if calls else None
+
+    def _calls_of_sections(self, but_for_the_loss: bool = False) -> list[Call]:
+        """A first plan shows whether each has a backward, and compiles. Empty if there is no compiler."""
         sections, step = self.graph.sections, self.step
         assert sections is not None
         calls = []
         for place, graph in enumerate(sections.graphs):
             try:
-                first_code(step, GraphCall(graph, graph.caps_at(self.sizes)))
+                if not (but_for_the_loss and graph.has_loss):
+                    first_code(step, GraphCall(graph, graph.caps_at(self.sizes)), self._is_all_kept)
             except CannotCompile as error:
                 step.failures.append(error.failure)
                 if step.run.has_no_compiler(step):
-                    return None
-            is_compiled = graph.has_backward and not graph.failure
-            calls.append(
-                section_call(sections, place, graph.caps_at(self.sizes)) if is_compiled else Call(graph)
-            )
-        forecast = sections.forecast(self.args, self.sizes, step.freed)
-        return replace(forecast, throughout=forecast.throughout + step.held).outline(calls)
+                    return []
+            call = section_call(sections, place, graph.caps_at(self.sizes))
+            calls.append(call if graph.has_backward and not graph.failure else Call(graph))
+        return calls
+
+    def _forecast_of_sections(self) -> Forecast:
+        assert self.graph.sections is not None
+        forecast = self.graph.sections.forecast(self.args, self.sizes, self.step.freed)
+        return replace(forecast, throughout=forecast.throughout + self.step.held)
 
     def _limited(self, plan: StepPlan) -> StepPlan:
         """A share is of the whole step, so it says nothing of one part."""

@@ -28,7 +28,7 @@ def plans_of(ran: StepPlan) -> list[Plan]:
     return plans
 
 
-def refusal(ran: StepPlan, limit: int, eager_tensors: Iterable[TensorInfo]) -> BudgetError:
+def refusal(ran: StepPlan, limit: int, eager_tensors: Iterable[TensorInfo], *more_notes: str) -> BudgetError:
     """Names the tensors of the segment at the peak, and what was held around it."""
     earlier, own = _around_the_peak(ran)
     held = sum(code.cost.held for code in earlier)
@@ -39,7 +39,7 @@ def refusal(ran: StepPlan, limit: int, eager_tensors: Iterable[TensorInfo]) -> B
     notes = (ran.remaking.note(),) if ran.remaking else [note] * (own.peak != ran.peak)
     at_peak = (*own.at_peak, *(each for code in earlier for each in code.plan.saved), *eager_tensors)
     return budget_error(
-        replace(own, peak=ran.peak, budget=limit, at_peak=at_peak, notes=(*own.notes, *notes))
+        replace(own, peak=ran.peak, budget=limit, at_peak=at_peak, notes=(*own.notes, *notes, *more_notes))
     )
 
 

@@ -25,6 +25,8 @@ from ..watch import parallel
 T = TypeVar("T")
 # A method's trainer's dict's model is three references away. The search is brief, as a data set may be near.
 FURTHEST, MOST_OBJECTS, MOST_ITEMS = 4, 4000, 256
+_EVERY_MODULES = frozenset(map(type, vars(nn.Module()).values()))
+"""The types of its own attributes, which are quicker to pass over than to test."""
 
 
 class Models:
@@ -51,7 +53,8 @@ class Models:
         self._roots = _weakly(outermost(modules))
         owned = (parameter for root in self.roots for parameter in root.parameters())
         loose = (each for each in found if isinstance(each, nn.Parameter))
-        self.engine = engine_of(self.modules())
+        self._modules = _weakly(self.modules())
+        self.engine = engine_of(_alive(self._modules))
         # FSDP's gathered parameters are used too, but only its shards last.
         self.is_sharded = any(map(parallel.is_sharded, self.roots))
         used = [] if self.is_sharded else _alive(self._used.values())
@@ -87,8 +90,9 @@ class Models:
 
     def stashed(self) -> list[Any]:
         """What a forward may have left on a module."""
-        attributes = (value for module in self.modules() for value in vars(module).values())
-        return [value for value in attributes if isinstance(value, (Tensor, list, tuple))]
+        attributes = (value for module in _alive(self._modules) for value in vars(module).values())
+        own = (value for value in attributes if type(value) not in _EVERY_MODULES)
+        return [value for value in own if isinstance(value, (Tensor, list, tuple))]
 
     def modes(self) -> Hashable:
         """What changes a step's graphs or its gradients, besides its arguments."""

@@ -10,7 +10,7 @@ from typing import Any
 from ..cost.calls import Call
 from ..graph import selective_policy
 from ..segments.holding import run_on_meta
-from . import running
+from . import uncompiled
 from .step import current
 
 
@@ -22,10 +22,11 @@ def checkpoint_region(context_fn: Callable[[], Any]) -> Iterator[None]:
         policy, forward_context = partial(_ask, selective), nullcontext()
     step = current.get()
     assert step is not None
-    if running.can_repeat(step):
-        region = running.uncompiled_block(step, ("region", len(step.segments.calls)), policy)
+    step.segments.has_regions = True
+    if uncompiled.can_repeat(step):
+        region = uncompiled.uncompiled_block(step, ("region", len(step.segments.calls)), policy)
     else:
-        region = running.always_repeated(step, policy)
+        region = uncompiled.always_repeated(step, policy)
     with region, forward_context:
         yield
 

@@ -23,29 +23,43 @@ from ..recording import log, record
 from ..segments import dynamo
 from ..segments.failures import CannotCompile
 from ..segments.holding import Holding
-from ..step import History, Limit, Precedent, Tracing
+from ..step import History, Limit, Precedent, Tracing, verdict
 from ..step.history import HEADROOM
-from ..watch import Gradients, Pending, Recording, Shares, reachable
+from ..watch import Footprint, Gradients, Pending, Recording, Shares, Twins, reachable, watching
 from . import ranks
 from .free_memory import Forecaster, is_out_of_memory
-from .inputs import Inputs
+from .inputs import Inputs, Tokens
 from .judge import Judge
+from .largest import Largest
 from .models import Models
+from .outside import Outside
 from .step import Step, current
+from .summaries import Summarizer, Summary
 
 AUTO_ROUNDS = 3
 """Compiling takes host memory too, so "auto" looks again afterwards."""
 MOST_KINDS = 8
 """Beyond these, a small integer among the arguments is taken for a counter, and not a switch."""
+_WITH_BLOCKS_APART = Tracing.BLOCKS, Tracing.APART
 
 
 class Run:
     """A call that is made while earlier ones await their backward is part of their step."""
 
-    def __init__(self, models: Models, budget: Budget, on_miss: str, is_module: bool, compiles: bool) -> None:
+    def __init__(
+        self,
+        models: Models,
+        budget: Budget,
+        on_miss: str,
+        is_module: bool,
+        compiles: bool,
+        largest: Largest | None = None,
+    ) -> None:
+        self.outside, self.summarizer, self._largest = Outside(), Summarizer(), largest
         self.models, self.budget, self.judge = models, budget, Judge(models, on_miss)
         self.shares: dict[Hashable, Shares] = {}
         """What the tape has shown of each kind of uncompiled block."""
+        self.twins = Twins()
         self._is_module, self._compiles = is_module, compiles
         self._histories: dict[Hashable, History] = {}
         self._open: list[Step] = []
@@ -59,6 +73,12 @@ class Run:
     def tracing(self) -> Tracing:
         """For a kind of step that is new."""
         return Tracing.USUAL if self._compiles and self.models.engine is None else Tracing.OFF
+
+    @property
+    def why_uncompiled(self) -> str:
+        if self.models.engine:
+            return "the engine gathers or moves the weights as it goes"
+        return "no compiled plan fits" if self._compiles else "there is no compiler"
 
     @property
     def repeats_every_block(self) -> bool:
@@ -86,6 +106,7 @@ class Run:
                 Pending(reachable(result), on_backward=partial(_on_backward, weakref.ref(step)))
             )
             error = self.judge.after_forward(step, result, (args, kwargs))
+            error = error or self.judge.of_largest(step, self._largest)
             step.is_running = False
         for plan in self.judge.shown(step):
             record(plan)
@@ -102,6 +123,11 @@ class Run:
         return self._run(
             Step(self, History((), tracing), (), Limit(self.budget), tracing, recording, False), forward
         )
+
+    def summary(self) -> Summary | None:
+        with dynamo.compile_lock:
+            self._learn_from_ended()
+            return self.summarizer.summary()
 
     def limit(self) -> Limit:
         if self._forecaster is None:
@@ -139,17 +165,21 @@ class Run:
         self.judge.after_backward(step, self._gradients.after_backward(step.freed, step.hooked))
         step.backward, step.hooked = None, ()
 
-    def _joined(self) -> Step | None:
-        """Learns from the steps that are over, and returns this thread's if it is not."""
-        found = None
+    def _learn_from_ended(self) -> None:
         for step in [each for each in self._open if not each.is_running]:
             if not (step.forwards and all(step.forwards)):
                 self._open.remove(step)
                 self.judge.catch_up(step)
                 self._learn(step)
-            elif step.thread == threading.get_ident():
-                found, step.is_running, self._has_overlapped = step, True, True
-        return found
+
+    def _joined(self) -> Step | None:
+        """This thread's step, if it still awaits its backward."""
+        self._learn_from_ended()
+        for step in self._open:
+            if not step.is_running and step.thread == threading.get_ident():
+                step.is_running = self._has_overlapped = True
+                return step
+        return None
 
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_refuse: bool) -> Step:
         models, trained = self.models, self.models.trained()
@@ -160,7 +190,8 @@ class Run:
         inputs = Inputs.of(args, kwargs, modes, has_switches)
         if (history := self._histories.get(inputs.kind)) is None:
             history = self._histories[inputs.kind] = History(inputs.sizes, self.tracing)
-        history.note_step(inputs.sizes)
+        growth = self._largest.growth_from(args, kwargs) if self._largest else None
+        history.note_step(inputs.sizes, tuple(map(growth.of, inputs.sizes)) if growth else inputs.sizes)
         precedents, limit = self._forecast(history, inputs.sizes)
         if may_refuse and self.judge.on_miss == "raise":
             self.judge.vet_precedents(precedents, limit)
@@ -171,10 +202,29 @@ class Run:
         step = Step(self, history, inputs.sizes, limit, tracing, recording, precedents=precedents)
         step.is_foreseen, step.is_trial, step.may_refuse = bool(precedents), is_trial, may_refuse
         step.freed, step.hooked = freed, self._gradients.hooked(trained)
+        step.reserved = sum(parameter.nbytes for parameter in trained if id(parameter) not in freed)
+        step.tokens, step.growth = Tokens.of(args, kwargs), growth
         step.holding = Holding(is_on=limit.known is not None and not (precedents or self.repeats_every_block))
-        self._last_tracing = tracing
+        if not precedents and tracing is Tracing.USUAL:
+            self._trace_less(step)
+        if step.tracing in _WITH_BLOCKS_APART or step.may_cut_blocks_out:
+            step.reserved += self.outside.returned_bytes(step.tokens)
+        self._last_tracing = step.tracing
         self._open.append(step)
         return step
+
+    def _trace_less(self, step: Step) -> None:
+        """Not inside an eager checkpoint, which runs the call again and must find it compiled as before."""
+        if self.models.is_sharded or watching.has_saved_tensor_hooks():
+            return
+        self.outside.look_at(self.models.roots, self.models.generation)
+        tokens = step.tokens.grown(step.growth.ratio, step.growth.of) if step.growth else step.tokens
+        tracing = self.outside.tracing_for(tokens, step.reserved, step.limit)
+        if not step.history.given_up.isdisjoint(_WITH_BLOCKS_APART):
+            return
+        step.may_cut_blocks_out = tracing is Tracing.APART
+        if tracing is Tracing.BLOCKS or self.outside.is_model_broken:
+            step.tracing = tracing
 
     def _freed(self, trained: list[Tensor]) -> frozenset[int]:
         """Gradients that hardly count are taken to stay, so that all micro-batches share their plans."""
@@ -197,6 +247,10 @@ class Run:
                     _log_plans(precedent)
                 except CannotCompile:
                     history.forget(precedent)
+                    continue
+                if precedent.tracing in _WITH_BLOCKS_APART and not verdict.might_fit(precedent.plan, limit):
+                    history.forget(precedent)
+                    history.switch(precedent.tracing, Tracing.USUAL)
             history.outcomes.clear()
             rounds += 1
 
@@ -209,18 +263,31 @@ class Run:
                 snapshot.unseal_all()
             result = step.recording.watcher.watching(forward) if step.is_watched else forward()
         self._compiles = not self.has_no_compiler(step)
+        self.twins.end_step()
         # The last to meet a cause is the smallest part.
         for failure in {failure.cause: failure for failure in step.failures}.values():
             self.judge.warner.of_failure(failure)
+            self.summarizer.failures[failure.what] = f"compiling failed: {failure.cause.rstrip('.')}"
+        if step.tracing is Tracing.BLOCKS:
+            step.segments.uncompiled["the code outside the blocks"] = (
+                "tracing it would add more wait than speed"
+            )
         return result
 
     def _learn(self, step: Step) -> None:
         could_be_running = step.thread != threading.get_ident() or dispatch.backward_id() is not None
         if step.backward is not None and not could_be_running:  # It failed, most likely for lack of memory.
             self._plan_lower(step)
-        if not (outcome := step.judgement.outcome) or step.judgement.is_superseded:
+        if not (outcome := step.judgement.outcome):
+            return
+        self.summarizer.note(step, outcome.ran)
+        if step.judgement.is_superseded:
             return
         self._last_limit = outcome.ran.limit
+        if step.tracing is Tracing.BLOCKS and not outcome.served_by and isinstance(outcome.memory, Footprint):
+            self.outside.learn(step.tokens, step.recording, outcome.memory)
+        if step.segments.has_put_off:
+            return
         if outcome.served_by:
             step.history.note_need(outcome.served_by)
         elif step.recording.device == self.models.refreshed().device:

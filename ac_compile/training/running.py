@@ -1,25 +1,19 @@
-"""Runs one segment of a step on the option that the step's precedents give it, and notes what it ran."""
+"""Runs one graph of a step on the option that the step's precedents give it, and notes what it ran."""
 
 from __future__ import annotations
 
 import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from ..eager import dispatch, tape_region
-from ..eager.policy import Policy
-from ..eager.saved import Saved
 from ..graph import Code
 from ..segments.graphs import PlannedGraph
-from ..segments.holding import bytes_to_be_made
 from ..segments.offers import GraphCall
-from ..step import Call, Uncompiled
-from ..watch import Place, Span, TapeLog, watching
+from ..step import Call
+from ..watch import Place
 from .step import Step
 
 RunCode = Callable[[Code], Sequence[Any]]
@@ -73,70 +67,3 @@ def plain_segment(step: Step, kind: Hashable) -> Iterator[None]:
     start = step.recording.mark()
     yield
     step.segments.add(call, None, Place(start, len(step.recording.events)))
-
-
-@dispatch.runs_uncompiled
-def can_repeat(step: Step) -> bool:
-    """Whether a block may begin. The user's own saved-tensor hooks must get the real tensors."""
-    is_free = step.is_watched and not step.is_in_block
-    return is_free and dispatch.can_hook_saved_tensors() and not watching.has_saved_tensor_hooks()
-
-
-@contextmanager
-def uncompiled_block(
-    step: Step, kind: Hashable, policy: Policy | None, likeness: Hashable = None
-) -> Iterator[None]:
-    """It goes on the tape, which repeats operators and not Python, unless all precedents have room."""
-    call, recording = Call(kind), step.recording
-    ways = {each.plan.options[len(step.segments.calls)].way for each in step.expect(call)}
-    is_kept = ways == {Uncompiled.KEPT} and not step.run.repeats_every_block
-    start, before = recording.mark(), recording.live
-    log = TapeLog(start)
-    step.is_in_block = True
-    try:
-        with nullcontext() if is_kept else _on_tape(step, log, policy):
-            yield
-    finally:
-        step.is_in_block = False
-    stop, grown = len(recording.events), max(recording.live - before, 1)
-    if is_kept:
-        span = Span.at_once(start, stop, step.run.shares[kind], grown)
-    else:
-        span = log.span(stop, grown)
-        step.run.shares[kind] = span.shares
-    way = Uncompiled.KEPT if is_kept or step.holding.is_on else Uncompiled.REPEATED
-    step.segments.add(call, way, Place(start, stop, span, likeness))
-
-
-@contextmanager
-def always_repeated(step: Step, policy: Policy | None) -> Iterator[None]:
-    """For a user's region that is no segment, as it lies inside one or the step has no budget."""
-    apart: AbstractContextManager[None] = step.recording.apart() if step.is_watched else nullcontext()
-    with apart, watching.allowing_transforms, tape_region(policy):
-        yield
-
-
-@contextmanager
-def _on_tape(step: Step, log: TapeLog, policy: Policy | None) -> Iterator[None]:
-    recording, holding = step.recording, step.holding
-
-    def on_save(tensor: Tensor, repeat: Saved) -> Saved:
-        recording.note_saved(tensor)
-        return holding.hold(tensor, repeat)
-
-    if holding.is_on:
-        recording.before_operator = partial(_make_room_for_operator, weakref.ref(step))
-    recording.tape_log = log
-    try:
-        with watching.allowing_transforms, tape_region(policy, on_save):
-            yield
-    finally:
-        recording.tape_log = None
-    for storage in holding.held_by_nothing_else():
-        if allocation := recording.allocations.get(id(storage)):
-            log.freed[allocation] = len(recording.events)
-
-
-def _make_room_for_operator(reference: Callable[[], Step | None], *call: Any) -> None:
-    if (step := reference()) and step.holding.holds_any:
-        step.make_room(bytes_to_be_made(*call))

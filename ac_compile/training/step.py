@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,9 @@ from ..segments.failures import Failure
 from ..segments.forecast import Forecast
 from ..segments.holding import Holding
 from ..step import Call, History, Limit, Memory, Precedent, Remaking, StepPlan, Tracing, Uncompiled, tightest
-from ..watch import Pending, Place, Recording
+from ..watch import Original, Pending, Place, Recording
+from .inputs import Tokens
+from .largest import Growth
 
 if TYPE_CHECKING:
     from .forward import Forward
@@ -80,11 +82,18 @@ class Segments:
 
     # Of the blocks that Python called.
     block_calls: Counter[Any] = field(default_factory=Counter)
+    originals: dict[Hashable, Original] = field(default_factory=dict)
+    """The first uncompiled call of each likeness."""
     held_by_pieces: int = 0
     """More than their outputs."""
     broken: list[int] = field(default_factory=list)
     """The places of those that ran uncompiled though Dynamo could be made to compile them."""
     could_run_in_pieces: bool = False
+    uncompiled: dict[str, str] = field(default_factory=dict)
+    """For the user: what ran so, and why."""
+    has_regions: bool = False
+    has_put_off: bool = False
+    """Some ran uncompiled only for now, so the step foretells nothing."""
 
     def add(self, call: Call, way: Code | Uncompiled | None, place: Place) -> None:
         self.calls.append(call)
@@ -124,6 +133,13 @@ class Step:
     freed: frozenset[int] = frozenset()
     """The ids of the parameters whose gradients do not stay."""
     hooked: Sequence[Tensor] = ()
+    tokens: Tokens = field(default_factory=Tokens)
+    growth: Growth | None = None
+    """To the largest batch, until that has been found to fit."""
+    may_cut_blocks_out: bool = False
+    """If its model turns out not to be one graph."""
+    reserved: int = 0
+    """For what may lie beside any segment's backward, if no precedent shows it: gradients and results."""
     holding: Holding = field(default_factory=lambda: Holding(False))
     thread: int = field(default_factory=threading.get_ident)
 
@@ -148,6 +164,10 @@ class Step:
         """For the backward, so far."""
         by_eager_code = self.recording.live - self.segments.dropped_by_blocks
         return by_eager_code + self.segments.held_by_graphs - self.recording.released
+
+    def has_room_for(self, nbytes: int) -> bool:
+        """For the backward of a segment that begins now. Later segments have let go of everything by then."""
+        return self.limit.known is not None and not self.limit.is_below(self.held + self.reserved + nbytes)
 
     def expect(self, call: Call) -> list[Precedent]:
         """Before each segment. Returns the precedents that still hold."""

@@ -22,6 +22,7 @@ from . import layouts, running
 from .forward import policy_for
 from .layouts import Choice, Layout
 from .step import Step, current
+from .uncompiled import can_repeat, uncompiled_block
 
 
 class WithoutDynamo(Exception):
@@ -38,13 +39,13 @@ class TracedGraph:
     def __init__(self, kept: Kept, setup: Setup, has_budget: bool, role: Role, name: str) -> None:
         """Compiles what this step is going to run first, while Dynamo waits and takes its guards."""
         self.kept = kept
-        self.whole = PlannedGraph(kept, setup, has_budget, role, name)
+        self.whole = PlannedGraph(kept, setup, has_budget, role, name, is_block=role is Role.BLOCK)
         blocks = traced_blocks() if has_budget and role is not Role.BLOCK else {}
         stacked = {key for key, standing in blocks.items() if standing is Standing.STACKED}
         cut = cutting.sections_of(kept.module, stacked) if stacked else []
         self.sections = Sections(kept, cut, setup, name) if cut else None
         if role is Role.BLOCK:
-            self.uncompiled = UncompiledGraph.of_one(kept, is_block=True)
+            self.uncompiled = self.whole.uncompiled
         else:
             self.uncompiled = UncompiledGraph(kept, cutting.divided(kept.module, blocks))
         self._last_layout = Layout.WHOLE
@@ -73,6 +74,8 @@ class TracedGraph:
         step.segments.layouts.append((self, choice.layout))
         self._last_layout = choice.layout
         if choice.layout is Layout.UNCOMPILED:
+            if not self.whole.failure:
+                step.segments.uncompiled[self.whole.name] = "no compiled plan fits"
             return self.uncompiled.run(args, partial(_enter_block, step))
         failures = len(step.failures)
         run = self._run_whole if choice.layout is Layout.WHOLE else self._run_sections
@@ -133,7 +136,7 @@ class TracedGraph:
             ):
                 step.segments.remaking = None
             run = run_in_stack if place in remade and step.segments.remaking else None
-            return _run_one(step, call, inputs, unplanned, sections.uncompiled[place], run, is_section=True)
+            return _run_one(step, call, inputs, unplanned, graph.uncompiled, run, is_section=True)
 
         return sections.run(args, run_section)
 
@@ -164,7 +167,7 @@ def _run_one(
         code = graph.ready(args, unplanned)
     except CannotCompile as error:
         step.failures.append(error.failure)
-        with nullcontext() if uncompiled.has_blocks and running.can_repeat(step) else as_segment:
+        with nullcontext() if uncompiled.has_blocks and can_repeat(step) else as_segment:
             return uncompiled.run(args, partial(_enter_block, step))
     with as_segment:
         return ignoring(running.run_without_backward, step, graph, code, args)
@@ -189,6 +192,6 @@ def _laid_out(sections: Sections, place: int, code: Code, args: Sequence[Any]) -
 
 
 def _enter_block(step: Step, kind: Hashable, is_checkpointed: bool) -> AbstractContextManager[None]:
-    if not running.can_repeat(step):
+    if not can_repeat(step):
         return nullcontext()
-    return running.uncompiled_block(step, kind, policy_for(is_checkpointed))
+    return uncompiled_block(step, kind, policy_for(is_checkpointed))

@@ -10,11 +10,13 @@ from .pending import Pending
 from .recording import Recording, reachable
 from .repeats import Shares, Span, TapeLog
 from .sharded import ShardedUnit, Sharding, sharding_among, sharding_of
+from .twins import Original, Tally, Twins
 
 __all__ = [
     "Footprint",
     "Functions",
     "Gradients",
+    "Original",
     "Pending",
     "Place",
     "Recording",
@@ -22,7 +24,9 @@ __all__ = [
     "Sharding",
     "Shares",
     "Span",
+    "Tally",
     "TapeLog",
+    "Twins",
     "eager_tensors",
     "footprint_of",
     "forward_peak",

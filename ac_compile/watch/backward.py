@@ -93,7 +93,7 @@ def footprint_of(
 
     for at, event in enumerate(events):
         has_backward = at in differentiated and (event.flows or event.parameters)
-        if event.kind != "graph" and (has_backward or event.repeated):
+        if event.kind not in ("graph", "twin") and (has_backward or event.repeated):
             trained = sum(nbytes for _, nbytes in set(event.parameters))
             passing = int(forward[at]) - event.before
             fixed.add(at, at + 1, trained)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..plan import TensorInfo
 from ..step import StepPlan, Uncompiled
 from .footprint import Footprint, Place
-from .recording import Allocation
+from .recording import SAVED_BY_A_TWIN, Allocation
 
 
 def eager_tensors(footprint: Footprint, ran: StepPlan) -> Iterator[TensorInfo]:
@@ -20,10 +20,14 @@ def eager_tensors(footprint: Footprint, ran: StepPlan) -> Iterator[TensorInfo]:
     if not events:
         return
     event = max(events, key=lambda at: max(forward[at], backward[at]))
-    pairs = zip(footprint.places[:number], repeated, strict=False)
-    dropped = {
-        each for place, is_repeated in pairs if place.span and is_repeated for each in place.span.dropped
-    }
+    earlier_repeats = [
+        place for place, is_so in zip(footprint.places[:number], repeated, strict=False) if is_so
+    ]
+    dropped = {each for place in earlier_repeats if place.span for each in place.span.dropped}
+    twins = {place.start + 1 for place in earlier_repeats if place.original}
+    dropped.update(
+        each for each in footprint.allocations if each.born in twins and each.maker == SAVED_BY_A_TWIN
+    )
     for allocation in footprint.allocations:
         if allocation.is_kept or (allocation.born <= event and allocation not in dropped):
             yield _described(allocation)

@@ -33,9 +33,15 @@ class Place(NamedTuple):
     likeness: Hashable = None
     """Equal for calls of equal blocks on tensors of equal sizes."""
 
+    original: Place | None = None
+    """If it was only tallied, the call whose figures it has."""
+    excess: int = 0
+    """Beyond those, if it turned out to be no twin."""
+
     @property
     def saved(self) -> int:
-        return self.span.saved if self.span else 0
+        recorded = self.original or self
+        return recorded.span.saved if recorded.span else 0
 
 
 @dataclass(frozen=True)
@@ -63,16 +69,34 @@ class Footprint:
     def eager_peak(self) -> tuple[int, int]:
         return len(self.forward), int(max(self.forward.max(), self.backward.max()))
 
+    def outside_segments(self) -> int:
+        """The most that eager code takes between them, less the parameters' gradients."""
+        forward, backward = self.passes(False)
+        heights = np.maximum(forward, backward - self.gradients)
+        for place in self.places:
+            heights[place.start : place.stop] = 0
+        return int(heights.max())
+
     def passes(self, are_repeated: bool, growth: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
         """Less what earlier blocks have saved, which their options count."""
         saved = np.zeros_like(self.forward)
         for place in self.places:
             saved[place.stop] += place.saved
         forward, backward = (each - np.cumsum(saved) for each in (self.forward, self.backward))
+        entering, leaving = forward * growth, backward * growth + self.gradients
         for place in self.places if are_repeated else ():
             if place.span:
                 place.span.repeat(forward, backward, self.flowing)
-        return forward * growth, backward * growth + self.gradients
+        forward, backward = forward * growth, backward * growth + self.gradients
+        # A twin rises as far as its original does, above the level at which each pass reaches it.
+        for place in self.places:
+            if original := place.original:
+                own, theirs = slice(place.start + 1, place.stop), slice(original.start, original.stop)
+                rise = forward[theirs].max() - entering[original.start]
+                forward[own] = entering[place.start] + rise + place.excess
+                rise = backward[theirs].max() - leaving[original.stop - 1]
+                backward[own] = leaving[place.stop - 1] + rise + place.excess
+        return forward, backward
 
     def outline(self, calls: Sequence[Call], growth: float = 1.0, is_forecast: bool = False) -> Outline:
         forward, backward = self.passes(False, growth)
@@ -90,12 +114,13 @@ class Footprint:
             highest = int(kept[own].max())
             if call.is_compiled:
                 segments.append(call.as_segment(highest, gap))
-            elif place.span is None:
+            elif place.span is None and place.original is None:
                 segments.append(Segment(Fixed(Option(0, 0)), highest, gap))
             else:
                 around = int(forward[place.start] + self.steady[place.start])
                 more = math.ceil(growth * max(most_saved.get(place.likeness, 0) - place.saved, 0))
-                held, seconds = math.ceil(growth * place.saved) + more, float(self.seconds[own].sum())
+                held, recorded = math.ceil(growth * place.saved) + more, place.original or place
+                seconds = float(self.seconds[recorded.start : recorded.stop].sum())
                 offer = Fixed(
                     Option(highest + more - around, held, FORWARDS_IN_A_STEP * seconds, way=Uncompiled.KEPT),
                     Option(

@@ -37,9 +37,13 @@ class Functions:
         for event in recording.events:
             if (node := event.node()) is not None and not event.is_watched:
                 event.is_watched, inner = True, Recording(recording.device)
+                event.guess = int(self.appetites.get(type(node), 0) * _forward_bytes(event, recording))
                 node.register_prehook(inner.watcher.start)
                 node.register_hook(partial(finish, event, type(node), inner))
         return any(event.is_watched for event in recording.events)
+
+    def beyond_guess(self, recording: Recording) -> int:
+        return max((event.backward or 0) - event.guess for event in recording.events)
 
     def dry_run(self, recording: Recording) -> bool:
         """Runs each backward on zeros, and says if there was one. It may spoil the step, so refuse that."""
@@ -59,7 +63,11 @@ class Functions:
 
     def _note(self, event: Event, kind: type, inner: Recording) -> None:
         event.backward = max(forward_peak(each, inner.device) for each in inner.events)
-        self.appetites[kind] = event.backward / max(forward_peak(event, inner.device) - event.before, 1)
+        self.appetites[kind] = event.backward / _forward_bytes(event, inner)
+
+
+def _forward_bytes(event: Event, recording: Recording) -> int:
+    return max(forward_peak(event, recording.device) - event.before, 1)
 
 
 def _is_the_users(node: Any) -> bool:

@@ -26,6 +26,7 @@ from ..eager.invocation import Invocation, find, traits_of
 from ..joint import ops
 from ._torch import parallel, watching
 from .repeats import TapeLog
+from .twins import Tally
 
 MOST_OBJECTS = 10_000
 """That are searched for tensors. An argument may lead to a whole data set."""
@@ -36,6 +37,7 @@ RESHAPING = frozenset({"view", "_unsafe_view", "t", "transpose", "permute", "squ
 SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 SCALING, WRAPPED_NUMBER = (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor), 8
 """Autograd saves a Python factor as a tensor of this many bytes, which no operator has made."""
+SAVED_BY_A_TWIN = "what a block saves"
 
 
 @dataclass(slots=True, eq=False)
@@ -70,7 +72,7 @@ class Flow:
 @dataclass(slots=True, eq=False)
 class Event:
     kind: str
-    """One of "graph", "operator" or "function"."""
+    """One of "graph", "twin", "operator" or "function"."""
     before: int
     """The eager bytes alive as it starts."""
     name: object = "eager code"
@@ -95,6 +97,8 @@ class Event:
     is_watched: bool = False
     backward: int | None = None
     """What that Function's backward allocates, once it has been seen."""
+    guess: int = 0
+    """The least that it was taken to, before that."""
 
 
 class Recording:
@@ -126,6 +130,8 @@ class Recording:
         self.live_at_end = 0
         self.tape_log: TapeLog | None = None
         """Of the block that is running, if it is on the tape."""
+        self.tally: Tally | None = None
+        """Of the block that is running, if it may have twins."""
         self.is_under_a_mode = watching.has_dispatch_mode()
         """Of the user's, which the backward is then likely to run under too."""
         self._flows: dict[int, Flow] = {}
@@ -139,14 +145,24 @@ class Recording:
         state: int,
     ) -> None:
         """`state` is memory that no operator made, and that is held for the backward."""
-        self.events.append(
-            event := Event("graph", self.live, parameters=list(parameters), released=self.released)
-        )
-        for allocation in self._allocations_of(activations):
-            allocation.pinned_at = allocation.pinned_at or len(self.events) - 1
+        event = self._begin_whole("graph", activations, parameters)
         self._hold(state)
         self._note(event, activations, find(Tensor, outputs), is_eager=False)
         event.moments.append((self.live, 0, None))
+
+    def twin(self, inputs: list[Tensor], trained: list[Tensor], outputs: list[Tensor], held: int) -> None:
+        """A block that was only tallied. It counts as holding `held`, even if it is repeated."""
+        event = self._begin_whole("twin", inputs, ((id(each), self.bytes_of(each)) for each in trained))
+        self._hold(held, SAVED_BY_A_TWIN)
+        self._note(event, inputs, outputs, maker="a block's output")
+        event.moments.append((self.live, 0, None))
+
+    def _begin_whole(self, kind: str, inputs: list[Tensor], parameters: Iterable[tuple[int, int]]) -> Event:
+        event = Event(kind, self.live, parameters=list(parameters), released=self.released)
+        self.events.append(event)
+        for allocation in self._allocations_of(inputs):
+            allocation.pinned_at = allocation.pinned_at or len(self.events) - 1
+        return event
 
     def opaque(self, inputs: list[Tensor], outputs: Sequence[Any], peak: int) -> None:
         """Code with no backward, which takes this much beyond what was there before it."""
@@ -231,6 +247,10 @@ class Recording:
             snapshot.preserve_written(Invocation(op, traits, args, kwargs), for_autograd=False)
 
     def _operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        if tally := self.tally:
+            tally.note(op, result)
+            if tally.is_all:
+                return
         results = find(Tensor, [result])
         # Autograd detaches what it saves. But a custom Function may return just that, as DeepSpeed's do.
         is_saving = op is torch.ops.aten.detach.default and not dispatch.inside_custom_function()

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from training_kit import EXACT, WIDTH, Block, Stack, check_half, rows, train
 
 import ac_compile
+from ac_compile.watch import Twins
 
 pytestmark = pytest.mark.usefixtures("briefly")
 
@@ -220,3 +221,30 @@ def test_a_plan_serves_longer_batches_as_far_as_their_eager_memory_allows(power)
         with ac_compile.record_plans() as plans:
             assert train(model, batches[2:])[0][0] <= budget
         assert all("up to 384" in plan.notes[0] for plan in plans)
+
+
+def test_equal_blocks_that_are_only_tallied_count_as_much_as_if_they_were_recorded(monkeypatch):
+    peaks = []
+    for are_tallied in (True, False):
+        monkeypatch.setattr(Twins, "are_alike", Twins.are_alike if are_tallied else lambda *_: False)
+        torch.manual_seed(0)
+        model = ac_compile.compile(Stack(8, dropout=0.1), "4MiB", compiler="eager")
+        measured, _ = train(model, [(rows(count=count),) for count in (256, 1024, 1024, 700)])
+        peaks.append((measured, ac_compile.summary(model).peak))
+    assert peaks[0][0] == peaks[1][0] and peaks[0][1] == pytest.approx(peaks[1][1], rel=0.01)
+
+
+def test_a_block_that_stops_being_like_the_others_is_told_of():
+    class Swelling(Block):
+        copies = 1
+
+        def forward(self, x):
+            return super().forward(x.repeat(self.copies, 1))[: len(x)].clone()
+
+    model = Stack(6)
+    model.blocks = nn.ModuleList(Swelling() for _ in range(6))
+    ac_compile.compile(model, "3MiB", compiler="eager")
+    assert max(train(model, [(rows(),)] * 3)[0]) <= 3 * 2**20
+    model.blocks[4].copies = 4
+    with pytest.warns(UserWarning, match="over the budget"):
+        assert train(model, [(rows(),)])[0][0] > 3 * 2**20

@@ -129,17 +129,59 @@ def test_trl(kind, check, tmp_path, monkeypatch):
 
     def prepare():
         model, dataset = llama(layers=1)[0], datasets.Dataset.from_dict(columns)
-
-        def trainer(model, arguments, **keywords):
-            models = (model,) if kind == "SFT" else (model, llama(layers=1)[0])
-            return getattr(trl, f"{kind}Trainer")(
-                *models, arguments, processing_class=tokenizer(), **keywords
-            )
-
+        trainer = functools.partial(getattr(trl, f"{kind}Trainer"), processing_class=tokenizer())
         arguments = getattr(trl, f"{kind}Config")(**settings(tmp_path))
-        return {"SFTTrainer": trainer, "model": model, "arguments": arguments, "dataset": dataset}
+        models = {"model": model, "reference": llama(layers=1)[0]}
+        return {f"{kind}Trainer": trainer, "arguments": arguments, "dataset": dataset} | models
 
-    check("TRL", prepare)
+    check("TRL" if kind == "SFT" else kind, prepare)
+
+
+def test_grpo(check, tmp_path, monkeypatch):
+    """It generates between the steps, and each switch of checkpointing adds a hook to the embedding."""
+    trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 16)
+
+    four_tokens = {"max_completion_length": 4, "generation_kwargs": {"min_new_tokens": 4}}
+
+    def prepare():
+        config = llama()[0].config
+        config.vocab_size, config.num_hidden_layers, config.intermediate_size = len(WORDS), 4, 8 * WIDTH
+        return {
+            "GRPOTrainer": functools.partial(trl.GRPOTrainer, processing_class=tokenizer()),
+            "model": hf.LlamaForCausalLM(config),
+            "reward": lambda completions, **_: [float(len(each)) for each in completions],
+            "arguments": trl.GRPOConfig(**settings(tmp_path), num_generations=4, **four_tokens),
+            "prompts": datasets.Dataset.from_dict({"prompt": ["a b c " * 16] * 4}),
+            "adapters": peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["up_proj"]),
+        }
+
+    check("GRPO", prepare)
+
+
+def test_a_vision_language_model(check, tmp_path):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 8 * WIDTH, "num_attention_heads": 2}
+    image_token, patches = VOCABULARY - 1, 64
+
+    def prepare():
+        config = hf.LlavaConfig(
+            vision_config=hf.CLIPVisionConfig(num_hidden_layers=2, image_size=16, patch_size=2, **sizes),
+            text_config=hf.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes),
+            image_token_index=image_token,
+            vision_feature_layer=-1,
+        )
+        rows = F.pad(torch.randint(image_token, (4, 32)), (patches, 0), value=image_token)
+        return {
+            "Trainer": hf.Trainer,
+            "model": hf.LlavaForConditionalGeneration(config),
+            "arguments": hf.TrainingArguments(**settings(tmp_path)),
+            "dataset": [
+                {"input_ids": row, "labels": row, "pixel_values": torch.randn(3, 16, 16)} for row in rows
+            ],
+            "collate": hf.default_data_collator,
+        }
+
+    check("A vision-language model", prepare)
 
 
 def test_lightning(check):

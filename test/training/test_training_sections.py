@@ -20,6 +20,7 @@ DEPTH = 12
 @pytest.fixture(autouse=True)
 def small_models_count(monkeypatch):
     monkeypatch.setattr(sections, "LEAST_SHARED", 40)
+    monkeypatch.setattr(sections, "LEAST_SHARED_IF_DYNAMIC", 40)
 
 
 @pytest.fixture

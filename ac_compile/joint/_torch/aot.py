@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 from torch import fx
@@ -15,7 +16,16 @@ from .ops import leaves, name_of
 PASS, FORWARD, BACKWARD = "partitioner_tag", "is_forward", "is_backward"
 CHECKPOINT_TAGS = "recompute", "ac_graph_id"
 """Keys of `meta`: a node's checkpoint policy, and the outermost region that it is in."""
-PRIVATE = "ac_compile_private"
+SAFETY = "ac_compile_safety"
+
+
+class Safety(enum.Enum):
+    """Why a repeat needs no copy of an input that the caller might otherwise change."""
+
+    PRIVATE = enum.auto()
+    """No code of the user's can reach its memory."""
+    SEALED = enum.auto()
+    """torch owns its memory, so a snapshot copies it only if it is overwritten."""
 
 
 def is_tangent(node: fx.Node) -> bool:
@@ -126,10 +136,10 @@ def differentiated_inputs(graph: fx.Graph, num_fwd_outputs: int) -> dict[fx.Node
     return {node: gradient for node, gradient in pairs if isinstance(gradient, fx.Node)}
 
 
-def mark_private(node: fx.Node) -> None:
-    """Of an input, in Dynamo's graph or the joint one: no code of the user's can reach its memory."""
-    node.meta[PRIVATE] = True
+def mark_input(node: fx.Node, safety: Safety) -> None:
+    """In Dynamo's graph or the joint one."""
+    node.meta[SAFETY] = safety
 
 
-def is_private(node: fx.Node) -> bool:
-    return PRIVATE in node.meta
+def safety_of(node: fx.Node) -> Safety | None:
+    return node.meta.get(SAFETY)

@@ -27,7 +27,7 @@ from .kept import example_of
 
 _SAYS_NOTHING_TO_LATER_NODES = (operator.setitem, torch._C._log_api_usage_once, torch._assert, torch._check)
 _AFTER_SETTING_DATA = "_lower_version_count_by"
-_STEERING = ("custom", "memory_budget", "tensor_dict", aot.PRIVATE)
+_STEERING = ("custom", "memory_budget", "tensor_dict", aot.SAFETY)
 """Keys of `meta` that change how a node is compiled."""
 _BETWEEN: tuple[object, str] = (None, "")
 
@@ -138,7 +138,7 @@ def _mark_private(sections: Sequence[Section], outside: Sequence[fx.Node]) -> No
     for node in (node for section in sections for node in section.outputs):
         is_plain = isinstance(value := example_of(node), torch.Tensor) and not value.requires_grad
         if is_plain and value.untyped_storage() not in exposed:
-            aot.mark_private(node)
+            aot.mark_input(node, aot.Safety.PRIVATE)
 
 
 def _storages(nodes: Sequence[fx.Node]) -> set[torch.UntypedStorage]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import product
 from types import CodeType
 from typing import Any, NoReturn, TypeVar
 from unittest.mock import patch
@@ -28,6 +29,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 STEERING_ERRORS = (RestartAnalysis, SkipFrame)
 """By which a compiler tells Dynamo what to do. They are no failures."""
 _left_uncompiled: set[CodeType] = set()
+_last_translator: list[Any] = []
 
 
 def redirect_calls(module: nn.Module, call: Callable[..., Any]) -> None:
@@ -98,6 +100,25 @@ def never_a_frame(function: F) -> F:
     return function
 
 
+@contextmanager
+def varying(dimensions: Sequence[tuple[torch.Tensor, int]]) -> Iterator[None]:
+    """Spares Dynamo a first trace with these sizes fixed. Its marks are attributes, so they are taken off."""
+    marks = "_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking"
+    unmarked = [(x, dim) for x, dim in dimensions if not any(name.startswith("_dynamo") for name in vars(x))]
+    for tensor, dim in unmarked:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    try:
+        yield
+    finally:
+        for (tensor, _), name in product(unmarked, marks):
+            vars(tensor).pop(name, None)
+
+
+def without_compiling(function: F) -> F:
+    """It runs a graph that Dynamo has for the call, and else its Python."""
+    return torch._dynamo.run(function)
+
+
 @never_a_frame
 def is_off() -> bool:
     return eval_frame.get_eval_frame_callback() is None
@@ -131,10 +152,28 @@ def skip_frame(reason: str) -> NoReturn:
     raise SkipFrame(reason)
 
 
+def leave_custom_forward() -> None:
+    """From a backend, if the frame is a custom Function's. One that loops would be traced for each length."""
+    code = TracingContext.get().traced_code[0]
+    if code.co_varnames[:1] == ("ctx",):
+        leave_uncompiled(lambda each: each is code)
+        skip_frame("it is the forward of a custom Function")
+
+
 def traced_modules() -> list[nn.Module]:
     """From a backend: those that the frame has touched."""
     tracked = InstructionTranslator.current_tx().output.side_effects.keepalive
     return [value for value in tracked if isinstance(value, nn.Module)]
+
+
+def _abandoned_calls() -> set[CodeType]:
+    """Those that Dynamo was inlining when it made its last node, and that it never saw return."""
+    translator, found = _last_translator.pop() if _last_translator else None, set()
+    while translator is not None:
+        if getattr(translator, "symbolic_result", True) is None:
+            found.add(translator.f_code)
+        translator = getattr(translator, "parent", None)
+    return found
 
 
 def id_in(call: str) -> int | None:
@@ -155,8 +194,10 @@ def counting_nodes(is_too_long: Callable[[Counter[str], list[str]], bool]) -> It
     def create_node(tracer: Any, op: str, *args: Any, **kwargs: Any) -> Any:
         output = tracer.output_graph
         own = counts.setdefault(output.root_tracer, Counter())
-        if op.startswith("call") and is_too_long(own, list(output.current_tx.nn_module_stack)):
-            raise Unsupported("ac_compile: this block's trace is too long")
+        if op.startswith("call"):
+            _last_translator[:] = [output.current_tx]
+            if is_too_long(own, list(output.current_tx.nn_module_stack)):
+                raise Unsupported("ac_compile: this block's trace is too long")
         return create(tracer, op, *args, **kwargs)
 
     with patch.object(SubgraphTracer, "create_node", create_node):
@@ -164,8 +205,13 @@ def counting_nodes(is_too_long: Callable[[Counter[str], list[str]], bool]) -> It
 
 
 @contextmanager
-def surviving_errors(goes_on: Callable[[CodeType, Exception], bool]) -> Iterator[None]:
-    """A frame on which Dynamo itself fails runs uncompiled, if that says so. The user's own errors stand."""
+def around_frames(
+    after: Callable[[set[CodeType]], None], goes_on: Callable[[CodeType, Exception], bool]
+) -> Iterator[None]:
+    """A frame on which Dynamo itself fails runs uncompiled, if `goes_on`. The user's own errors stand.
+
+    After each frame, `after` is told which calls had a graph break inside them. That needs `counting_nodes`.
+    """
     compile_frame = convert_frame._compile
 
     def compile_or_skip(code: CodeType, *args: Any, **kwargs: Any) -> Any:
@@ -175,6 +221,8 @@ def surviving_errors(goes_on: Callable[[CodeType, Exception], bool]) -> Iterator
             if not goes_on(code, error):
                 raise
             raise Unsupported("ac_compile: Dynamo failed on this frame") from error
+        finally:
+            after(_abandoned_calls())
 
     with patch.object(convert_frame, "_compile", compile_or_skip):
         yield

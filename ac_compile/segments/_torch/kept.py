@@ -88,6 +88,11 @@ class Kept:
     def outputs(self) -> list[Any]:
         return leaves(self.module.graph.output_node().args)
 
+    @property
+    def has_dynamic_shapes(self) -> bool:
+        shapes = (value.shape for value in self.inputs if isinstance(value, Tensor))
+        return any(isinstance(size, torch.SymInt) for shape in shapes for size in shape)
+
     def values(self, args: Sequence[Any]) -> dict[sympy.Symbol, int]:
         """What each symbol stands for in a call."""
         return {symbol: _numbers(args[arg])[at] for symbol, (arg, at) in self._places.items()}
