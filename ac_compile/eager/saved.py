@@ -21,21 +21,25 @@ def pack(tensor: Tensor, save_part: Callable[[Tensor], Saved]) -> Saved:
     return lambda: rewrap([part() for part in parts])
 
 
-def as_autograd_would(tensor: Tensor) -> Saved:
+class AsAutogradWould:
     """Autograd does not check the version of what a hook has packed."""
-    held = detached(tensor) if tensor.requires_grad else tensor  # An output would own the node that owns it.
-    saved_version = version(tensor)
 
-    def checked() -> Tensor:
-        if version(held) != saved_version:
+    __slots__ = ("_tensor", "_version")  # A deep model makes thousands in each step.
+
+    def __init__(self, tensor: Tensor) -> None:
+        # An output would own the node that owns it.
+        self._tensor = tensor if tensor.grad_fn is None else detached(tensor)
+        self._version = version(tensor)
+
+    def __call__(self) -> Tensor:
+        tensor = self._tensor
+        if version(tensor) != self._version:
             raise RuntimeError(
                 "One of the variables needed for gradient computation has been modified by an inplace "
-                f"operation: a {held.dtype} tensor of shape {list(held.shape)}. Modify a clone, or wait "
+                f"operation: a {tensor.dtype} tensor of shape {list(tensor.shape)}. Modify a clone, or wait "
                 "until after the backward."
             )
-        return held
-
-    return checked
+        return tensor
 
 
 @runs_uncompiled

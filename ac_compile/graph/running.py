@@ -57,7 +57,7 @@ class _Packer:
         if is_reread and id(tensor.untyped_storage()) not in self._activations:
             return snapshot.value_for_replay(tensor)
         if self._outer is None:
-            return saved.as_autograd_would(tensor)
+            return saved.AsAutogradWould(tensor)
         pack, unpack = self._outer
         if (first := self._reread.get(slot, slot)) not in self._packed:
             self._packed[first] = _PackedOnce(partial(unpack, pack(tensor)))

@@ -79,8 +79,8 @@ class PlannedGraph:
         self.is_whole_step = role is Role.MODEL and kept.ends_frame
         shapes = (value.shape for value in kept.inputs if isinstance(value, torch.Tensor))
         in_shapes = set(symbols.symbols_in([*map(list, shapes)]))
-        # Dynamic sizes may never recur, and only Inductor's code can be judged at the next ones.
-        is_steady = kept.hints().keys() <= (in_shapes if setup.target.fused else set())
+        # Code can be judged at a tensor's next sizes, but not at the next value of an int.
+        is_steady = kept.hints().keys() <= in_shapes
         self.is_predictable = self.is_whole_step and self.has_loss and is_steady
         # The last graph of a step needs a low peak. Any other must also hold little while the rest run.
         least = LOWEST if self.has_loss or self.is_whole_step else LEANEST

@@ -100,8 +100,9 @@ def commit(graph: TracedGraph, step: Step, choice: Choice) -> None:
     is_all = graph.whole.is_whole_step and not step.segments.calls
     step.precedents = [choice.precedent] if choice.precedent else []
     if choice.precedent:
+        choice.precedent.may_refuse = not step.is_foreseen
         step.run.add_precedent(step, choice.precedent)
-        step.is_foreseen = choice.precedent.has_room
+        step.is_foreseen |= choice.precedent.has_room
     if choice.layout is Layout.UNCOMPILED:
         step.segments.compiled_floor = choice.plan if is_all else None
     elif choice.plan and is_all and step.may_refuse and not step.is_foreseen:
@@ -242,7 +243,7 @@ class _Proposals:
     def _may_foretell(self) -> bool:
         """A step's only graph has no surroundings to learn, so it can start on its final plan."""
         graph, step = self.graph.whole, self.step
-        if not (self.is_all and graph.has_loss) or step.may_overlap or step.is_foreseen:
+        if not (self.is_all and graph.has_loss) or step.may_overlap:
             return False
         # The graph may have shown parameters that had not been found, and on another device.
         step.recording.notice([self.args[place] for place in graph.trained])

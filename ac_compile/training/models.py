@@ -12,6 +12,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 import torch
@@ -25,8 +26,6 @@ from ..watch import parallel
 T = TypeVar("T")
 # A method's trainer's dict's model is three references away. The search is brief, as a data set may be near.
 FURTHEST, MOST_OBJECTS, MOST_ITEMS = 4, 4000, 256
-_EVERY_MODULES = frozenset(map(type, vars(nn.Module()).values()))
-"""The types of its own attributes, which are quicker to pass over than to test."""
 
 
 class Models:
@@ -90,9 +89,11 @@ class Models:
 
     def stashed(self) -> list[Any]:
         """What a forward may have left on a module."""
-        attributes = (value for module in _alive(self._modules) for value in vars(module).values())
-        own = (value for value in attributes if type(value) not in _EVERY_MODULES)
-        return [value for value in own if isinstance(value, (Tensor, list, tuple))]
+        # A deep model has tens of thousands of attributes, so no line of Python runs for each.
+        values = list(chain.from_iterable(map(dict.values, map(vars, _alive(self._modules)))))
+        kinds = list(map(type, values))
+        wanted = {kind for kind in set(kinds) if issubclass(kind, (Tensor, list, tuple))}
+        return list(compress(values, map(wanted.__contains__, kinds)))
 
     def modes(self) -> Hashable:
         """What changes a step's graphs or its gradients, besides its arguments."""
