@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..eager import generators, tensors
 from ..eager.invocation import find
 from ..rounding import rounded
 from ..step import growth_of
@@ -44,18 +43,6 @@ class InferenceGraph:
     def _measure(
         self, compiled: Callable[..., Any], recording: Recording, args: Sequence[Any]
     ) -> tuple[Any, int]:
-        states, versions = generators.states_for(args) if self._is_fused else [], _versions_of(args)
+        """Such a graph is compiled to draw as eager does, so either way gives the same random numbers."""
         results = recording.watcher.watching(self.kept.module.forward if self._is_fused else compiled, *args)
-        peak = max(forward_peak(event, recording.device) for event in recording.events)
-        # The generators' states, and those that they are compared with.
-        peak += 2 * sum(recording.bytes_of(state) for _, state in states)
-        # Inductor has its own random numbers, so its code has the last word where it can run again.
-        if generators.have_moved(states) and _versions_of(args) == versions:
-            del results
-            generators.restore(states)
-            results = compiled(*args)
-        return results, peak
-
-
-def _versions_of(args: Sequence[Any]) -> list[int]:
-    return [tensors.version(arg) for arg in args if isinstance(arg, Tensor)]
+        return results, max(forward_peak(event, recording.device) for event in recording.events)

@@ -65,7 +65,7 @@ class _Output:
 
 class _Box:
     def __init__(self, tensor: Tensor) -> None:
-        self.opened = saved.AsAutogradWould(tensor)
+        self.opened: saved.Saved = saved.AsAutogradWould(tensor)
         self._storage: Callable[[], object] = lambda: None
         if tensor.layout is torch.strided:
             self._storage, self._view = weakref.ref(tensor.untyped_storage()), tensors.View.of(tensor)

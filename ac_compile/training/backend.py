@@ -6,6 +6,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,10 +15,11 @@ from torch import Tensor, fx
 from ..eager import dispatch, tensors
 from ..eager.foreign import is_foreign
 from ..graph import Setup, is_last_recompile
+from ..inductor import calling
 from ..integrations import huggingface, masks
-from ..joint import aot
+from ..joint import aot, leaves
 from ..lasting import WhileNeeded
-from ..segments import Kept, cutting, dynamo
+from ..segments import Kept, cutting, dynamo, example_of
 from ..segments.blocks import traced_stacks
 from ..segments.graphs import Role
 from ..segments.uncompiled import UncompiledGraph
@@ -60,7 +62,15 @@ def compile_for_steps(
         masks.drop_needless_masks(module, inputs)
     if forward and has_budget:
         huggingface.permit_custom_repeats(module, set(map(type, forward.layers.checkpointed())))
-    kept = Kept(module, inputs)
+    # A cached loss runs its forward again outside our call, with gradients, and needs the same draws.
+    outputs = map(example_of, leaves(module.graph.output_node().args))
+    has_gradient = any(getattr(value, "requires_grad", False) for value in outputs)
+    with nullcontext() if has_gradient else calling.eager_draws():
+        return _traced(Kept(module, inputs), step, setup, has_budget)
+
+
+def _traced(kept: Kept, step: Step | None, setup: Setup, has_budget: bool) -> TracedGraph:
+    forward = step.forward if step else None
     if step and has_budget:
         _spare_copies(step, kept)
     name = name_of_frame(kept.code, forward.entered if forward else None)

@@ -90,7 +90,7 @@ class Models:
     def stashed(self) -> list[Any]:
         """What a forward may have left on a module."""
         # A deep model has tens of thousands of attributes, so no line of Python runs for each.
-        values = list(chain.from_iterable(map(dict.values, map(vars, _alive(self._modules)))))
+        values = list(chain.from_iterable(vars(module).values() for module in _alive(self._modules)))
         kinds = list(map(type, values))
         wanted = {kind for kind in set(kinds) if issubclass(kind, (Tensor, list, tuple))}
         return list(compress(values, map(wanted.__contains__, kinds)))

@@ -135,3 +135,27 @@ def test_a_step_that_plans_and_a_step_that_is_traced_do_not_wait_for_each_other(
     model(rows(count=8)).backward()
     other.join()
     assert is_planning.is_set() and not failures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [None, "1GiB"])
+def test_a_forward_with_no_gradient_draws_what_a_replay_outside_the_call_will(budget):
+    """As a cached contrastive loss does. Its gradients are wrong if the two dropouts differ."""
+    model, x, first_pass = Block(dropout=0.5), rows(count=64), []
+
+    @torch.compiler.disable
+    def stand_in_for(embeddings):
+        first_pass.append(embeddings)
+        return embeddings.detach().requires_grad_().sum()
+
+    def loss_of(x):
+        with torch.no_grad():
+            embeddings = model(x)
+        return stand_in_for(embeddings)
+
+    compiled = ac_compile.compile(loss_of, budget)
+    for seed in range(3):
+        torch.manual_seed(seed)
+        compiled(x).backward()
+        torch.manual_seed(seed)
+        torch.testing.assert_close(first_pass[-1], model(x))
