@@ -199,7 +199,9 @@ class Stages:
         )
 
     def all_within(self, limits: Limits) -> StepPlan:
-        options = (stage.part.planned(limits)[0] if stage.part else stage.plainly for stage in self.stages)
+        options = (
+            each.planned(limits)[0] if isinstance(each, Part) else each.usual() for each in self._offers
+        )
         return StepPlan(self.outline, tuple(options))
 
     @cached_property

@@ -107,6 +107,8 @@ class Precedent:
     """They ran uncompiled, and could be compiled in pieces."""
     power: float = 2.0
     """Of one size, by which eager memory grows. Until two sizes have shown it, as attention's masks do."""
+    may_reach_largest: bool = False
+    """Whether a step that it served was found to fit at the largest batch's sizes."""
     is_wanted: bool = True
     last_needed: int = 0
     is_roomy: bool = True

@@ -51,6 +51,9 @@ class Limit:
         allowance *= TOLERATED if self.budget.auto else 1.0
         return self.budget.lowest or fits(plan.peak, int(self.to_judge(plan) * allowance))
 
+    def has_room_on_top(self, plan: StepPlan, nbytes: int) -> bool:
+        return fits(plan.peak + nbytes, self.to_judge(plan))
+
     def is_ample_for(self, nbytes: int, times: int = AMPLE) -> bool:
         return fits(times * nbytes, self.known or 0)
 

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ..budget import fits
 from ..errors import BudgetError
 from ..graph import Code
 from ..plan import Plan
@@ -56,13 +55,16 @@ class Judge:
         outcome, growth, history, segments = step.judgement.outcome, step.growth, step.history, step.segments
         if not (outcome and growth and growth.pairs) or history.has_room_for_largest:
             return None
-        if outcome.served_by or segments.has_put_off or step.limit.known is None:
+        was_asked = outcome.served_by is not None and outcome.served_by.may_reach_largest
+        if was_asked or segments.has_put_off or step.limit.known is None:
             return None
         # A custom Function or a region may be a loss in chunks, which take no more for a larger batch.
         is_chunked = segments.has_regions or any(event.kind == "function" for event in step.recording.events)
         plan = growth.lowest_plan(segments.calls, outcome.memory, step.limit, grows_outside=not is_chunked)
         if plan is None or verdict.might_fit(plan, step.limit):
             history.has_room_for_largest = all(call.sizes for call in segments.calls if call.is_compiled)
+            if outcome.served_by:
+                outcome.served_by.may_reach_largest = True
             return None
         if step.tracing in (Tracing.BLOCKS, Tracing.APART):
             step.run.switch_tracing(step, Tracing.USUAL)
@@ -159,7 +161,7 @@ class Judge:
         """Whether it fits with what they took beyond the guess on top, which needs no new assessment."""
         assert step.judgement.outcome is not None
         ran, excess = step.judgement.outcome.ran, self._assessor.functions.beyond_guess(step.recording)
-        return fits(ran.peak + excess, step.limit.to_judge(ran))
+        return step.limit.has_room_on_top(ran, excess)
 
     def _assess(self, step: Step) -> Outcome:
         outcome = step.judgement.outcome = self._assessor.assess(step)

@@ -149,7 +149,7 @@ def test_fsdp_pads_its_shards_and_gathers_whole_blocks():
 
 @pytest.mark.slow
 def test_under_fsdp_the_logits_exist_whole_even_where_tiles_would_be_faster():
-    model, _ = tiny("llama", vocab_size=2**14, max_position_embeddings=640)
+    model, _ = tiny("llama", vocab_size=2**14, max_position_embeddings=640, num_hidden_layers=2)
     tokens, logits = torch.empty(1, 640, dtype=torch.long, device="meta"), 4 * 640 * 2**14
     assert logits > MAPPED_ANEW  # Their page faults are what makes tiles faster.
     batch = {"input_ids": tokens, "labels": tokens}

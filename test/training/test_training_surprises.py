@@ -69,7 +69,7 @@ def test_a_batch_that_hides_its_size_is_told_of_and_never_refused():
     model, budget = ac_compile.compile(Unpacking(depth=2), 1_500_000, **EXACT), 1_500_000
     with quietly():
         peaks, _ = train(model, [(Batch(rows(count=count)),) for count in (100, 100, 800, 800)])
-    assert peaks[2] < peaks[3] <= budget
+    assert 0.8 * budget < peaks[3] and max(peaks) <= budget
     with pytest.warns(UserWarning, match="over the budget.*larger tensors"):
         train(model, [(Batch(rows(count=4000)),)] * 2)
 
