@@ -23,9 +23,10 @@ from .arguments import (
     require_known,
     require_one_of,
     setup_for,
+    usable_offload,
     wanted_blocks,
 )
-from .budget import Budget, BudgetLike, fits, parse_budget
+from .budget import Budget, BudgetLike, fits, parse_budget, parse_offload
 from .errors import budget_error
 from .graph import (
     LOWEST,
@@ -119,6 +120,7 @@ def compile(
     blocks: Blocks = None,
     loss_only: bool = False,
     largest: Any = None,
+    offload: int | str | None = None,
     **kwargs: Any,
 ) -> Model: ...
 @overload
@@ -129,6 +131,7 @@ def compile(
     blocks: Blocks = None,
     loss_only: bool = False,
     largest: Any = None,
+    offload: int | str | None = None,
     **kwargs: Any,
 ) -> Callable[[Model], Model]: ...
 def compile(
@@ -138,6 +141,7 @@ def compile(
     blocks: Blocks = None,
     loss_only: bool = False,
     largest: Any = None,
+    offload: int | str | None = None,
     **kwargs: Any,
 ) -> Any:
     """Keeps a call of `model`, and the backward of what it returns, within `budget`.
@@ -149,6 +153,8 @@ def compile(
     loss_only: in training mode, return the loss and nothing else, so that logits need never exist.
     largest: the largest batch that will come, or the sizes of its first tensor. If it cannot fit, one of the
         first steps raises BudgetError.
+    offload: how much host memory each process may use for saved tensors, such as "64GiB". They go there
+        wherever that is quicker than recomputing them, or nothing else fits.
     kwargs: those of `backend` and of `torch.compile`. With compiler="eager" nothing is compiled: the step
         starts at once, and repeats as many whole blocks as the budget needs.
 
@@ -166,17 +172,20 @@ def compile(
     own = {name: kwargs[name] for name in OWN_OPTIONS if name in kwargs}
     chosen = _checked(budget, ("inductor", "aot_eager", "eager"), **own)
     require_known(options)
-    setup_for(chosen.compiler, chosen.tiling, options.get("mode"), options.get("options"))
+    setup = setup_for(chosen.compiler, chosen.tiling, options.get("mode"), options.get("options"))
+    host_bytes = parse_offload(offload)
     wanted, largest = wanted_blocks(blocks), training.Largest.of(largest)
     if model is ...:
-        return partial(compile, budget=budget, blocks=wanted, loss_only=loss_only, largest=largest, **kwargs)
+        kwargs |= {"blocks": wanted, "loss_only": loss_only, "largest": largest, "offload": offload}
+        return partial(compile, budget=budget, **kwargs)
     if (is_module := isinstance(model, nn.Module)) and wanted:
         find_named(wanted, [module for module in model.modules() if module is not model])
     if options.get("disable"):
         return model
     model = training.unwrapped(model)
     compiles = chosen.compiler != "eager"
-    run = training.Run(training.Models(model), chosen.budget, chosen.on_miss, is_module, compiles, largest)
+    models, host_bytes = training.Models(model), usable_offload(host_bytes, chosen.budget, setup)
+    run = training.Run(models, chosen.budget, chosen.on_miss, is_module, compiles, largest, host_bytes)
     options["backend"] = _StepBackend(chosen.compiler, chosen.tiling, bool(chosen.budget))
     caller = training.Caller(model, run, partial(find_named, wanted) if wanted else None, loss_only, options)
     if not is_module:

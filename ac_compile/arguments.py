@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from .budget import parse_budget
+from .budget import Budget, parse_budget
 from .graph import Setup
 from .inductor import calling
 from .lift import Target
@@ -62,6 +63,19 @@ def _inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, An
         return calling.config_for(mode, options)
     except RuntimeError as error:
         raise ValueError(f"Inductor refused mode={mode!r}, options={options!r}: {error}") from None
+
+
+def usable_offload(nbytes: int, budget: Budget, setup: Setup) -> int:
+    if nbytes and not budget:
+        raise ValueError('offload= has no budget to meet. Give one too, such as "auto".')
+    if nbytes and calling.uses_cuda_graphs(setup.options):
+        warnings.warn(
+            "offload= is ignored, as CUDA graphs keep their tensors at fixed addresses. To offload, drop "
+            "the mode or the option that turns them on.",
+            stacklevel=3,
+        )
+        return 0
+    return nbytes
 
 
 def is_budget(text: str) -> bool:
@@ -120,6 +134,7 @@ def require_known(kwargs: dict[str, Any]) -> None:
     if "backend" in kwargs:
         raise TypeError(f"backend={kwargs['backend']!r}: ac_compile is the backend. Choose with compiler=.")
     for name in kwargs.keys() - known:
-        near = difflib.get_close_matches(name, [*known, *OWN_OPTIONS, "blocks", "loss_only", "largest"], 1)
+        own = *OWN_OPTIONS, "blocks", "loss_only", "largest", "offload"
+        near = difflib.get_close_matches(name, [*known, *own], 1)
         hint = f"Did you mean {near[0]!r}?" if near else "It takes those of backend() and torch.compile."
         raise TypeError(f"compile() has no keyword {name!r}. {hint}")

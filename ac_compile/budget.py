@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 BudgetLike = int | float | str | None
+LEAST_OFFLOAD = 2**12
+"""A smaller number was meant as gigabytes."""
 
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _letter in enumerate("kmgt", 1):
@@ -63,6 +65,23 @@ def parse_budget(value: object, *, allow_auto: bool = False) -> Budget:
     if not math.isfinite(value):
         raise ValueError(f"budget={value!r} is not a finite amount. For no limit, pass budget=None.")
     return _parse_bare_number(float(value) if isinstance(value, float) else Fraction(value), value)  # type: ignore[call-overload]
+
+
+def parse_offload(value: object) -> int:
+    """In bytes. Zero turns it off."""
+    if value is None or value is False or (type(value) is int and value == 0):
+        return 0
+    try:
+        nbytes = parse_budget(value).nbytes
+    except (TypeError, ValueError):
+        nbytes = None
+    if nbytes is None or nbytes < LEAST_OFFLOAD:
+        error = ValueError if isinstance(value, (str, numbers.Real)) and value is not True else TypeError
+        raise error(
+            f"offload={value!r} is not an amount of host memory. Give what each process may use, as a size "
+            'such as "64GiB" or as bytes, or None for no offload.'
+        )
+    return nbytes
 
 
 def _parse_text(text: str) -> Budget:

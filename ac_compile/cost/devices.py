@@ -14,6 +14,8 @@ import torch
 MIB, GIB = 2**20, 2**30
 # glibc gives each tensor of this size new pages, which the first write pays for, in seconds a byte.
 MAPPED_ANEW, PAGE_FAULTS = 32 * MIB, 5e-10
+# What large copies from pinned memory reach on 16 lanes, and what a CPU's writes to a file do.
+PCIE_3, PCIE_4, PCIE_5, FILE_CACHE = 12e9, 25e9, 40e9, 2e9
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Profile:
     """The same from Inductor's."""
     memory: int | None = None
     """What CUDA reports, which is a little under the figure on the box."""
+    link: float = FILE_CACHE
+    """Bytes per second to the host, and as many back."""
 
     @property
     def is_gpu(self) -> bool:
@@ -61,12 +65,14 @@ class Profile:
         return size + min(MIB, size // 16)
 
 
-def _gpu(name: str, gib: float, teraflops: tuple[float, float, float], terabytes: float) -> Profile:
+def _gpu(
+    name: str, gib: float, teraflops: tuple[float, float, float], terabytes: float, link: float
+) -> Profile:
     """Kernels reach 70% of a data sheet's FLOPs and 85% of its bandwidth. It counts a multiply-add as two."""
     full, tf32, half = (0.7 * each * 1e12 for each in teraflops)
     element, bandwidth = 2e-12 / teraflops[0], 0.85 * terabytes * 1e12
     return Profile(
-        name, full, tf32, half, bandwidth, 4e-6, element, 80 * element, 40 * element, int(gib * GIB)
+        name, full, tf32, half, bandwidth, 4e-6, element, 80 * element, 40 * element, int(gib * GIB), link
     )
 
 
@@ -76,19 +82,19 @@ CPU = Profile("cpu", 6e10, 6e10, 6e10, 1.6e10, 3e-6, 4e-11, 9e-9, 9e-9)
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        _gpu("a100", 79.1, (19.5, 156, 312), 2.039),
-        _gpu("a100-40gb", 39.3, (19.5, 156, 312), 1.555),
-        _gpu("h100", 79.1, (67, 494.5, 989.5), 3.35),
-        _gpu("h200", 139.7, (67, 494.5, 989.5), 4.8),
-        _gpu("b200", 178.3, (75, 1100, 2250), 7.7),
-        _gpu("t4", 14.5, (8.1, 8.1, 65), 0.3),
-        _gpu("l4", 22.0, (30.3, 60, 121), 0.3),
-        _gpu("a10", 22.0, (31.2, 62.5, 125), 0.6),
-        _gpu("l40s", 44.3, (91.6, 183, 362), 0.864),
-        _gpu("a6000", 47.4, (38.7, 77.4, 154.8), 0.768),
-        _gpu("rtx3090", 23.5, (35.6, 35.6, 71.2), 0.936),
-        _gpu("rtx4090", 23.5, (82.6, 82.6, 165.2), 1.008),
-        _gpu("rtx5090", 31.3, (104.8, 104.8, 209.5), 1.792),
+        _gpu("a100", 79.1, (19.5, 156, 312), 2.039, PCIE_4),
+        _gpu("a100-40gb", 39.3, (19.5, 156, 312), 1.555, PCIE_4),
+        _gpu("h100", 79.1, (67, 494.5, 989.5), 3.35, PCIE_5),
+        _gpu("h200", 139.7, (67, 494.5, 989.5), 4.8, PCIE_5),
+        _gpu("b200", 178.3, (75, 1100, 2250), 7.7, PCIE_5),
+        _gpu("t4", 14.5, (8.1, 8.1, 65), 0.3, PCIE_3),
+        _gpu("l4", 22.0, (30.3, 60, 121), 0.3, PCIE_4),
+        _gpu("a10", 22.0, (31.2, 62.5, 125), 0.6, PCIE_4),
+        _gpu("l40s", 44.3, (91.6, 183, 362), 0.864, PCIE_4),
+        _gpu("a6000", 47.4, (38.7, 77.4, 154.8), 0.768, PCIE_4),
+        _gpu("rtx3090", 23.5, (35.6, 35.6, 71.2), 0.936, PCIE_4),
+        _gpu("rtx4090", 23.5, (82.6, 82.6, 165.2), 1.008, PCIE_4),
+        _gpu("rtx5090", 31.3, (104.8, 104.8, 209.5), 1.792, PCIE_5),
     )
 }
 _MAKERS_WORDS = re.compile(r"nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|[\s_-]")

@@ -24,6 +24,10 @@ class Hardware:
     is_present: bool
 
     @property
+    def is_priced_as_another(self) -> bool:
+        return self.profile.is_gpu and gpu_named(self.name) is None
+
+    @property
     def reserve(self) -> int:
         return RESERVE if self.profile.is_gpu and self.memory is not None else 0
 

@@ -19,8 +19,8 @@ from ..lasting import WhileNeeded
 from . import saved
 from ._torch import dispatch
 from ._torch import fsdp as eager_fsdp
-from ._torch.tensors import View, copy_bytes, detached, is_plain, plain_parts, version
-from .foreign import is_weight, sharing_memory
+from ._torch.tensors import View, copy_bytes, detached, is_plain, plain_parts, tensors_on, version
+from .foreign import is_own, is_weight, sharing_memory
 from .invocation import Invocation, Operand
 from .seals import Contents, Seal
 
@@ -28,6 +28,7 @@ from .seals import Contents, Seal
 _ALIGNMENT = 512
 
 on_copy: ContextVar[Callable[[UntypedStorage], None] | None] = ContextVar("ac_compile_on_copy", default=None)
+on_creation: ContextVar[Callable[[Snapshot], None] | None] = ContextVar("ac_compile_snapshots", default=None)
 
 # Keyed by storage, so that every view counts, and shared, so that one region protects another's inputs.
 _snapshots: weakref.WeakKeyDictionary[UntypedStorage, weakref.WeakSet[Snapshot]] = weakref.WeakKeyDictionary()
@@ -42,7 +43,16 @@ _lock = threading.RLock()
 class Snapshot(Operand):
     """Holds a tensor by reference. A write that nothing saw coming makes `read` raise."""
 
-    __slots__ = ("_is_lost", "_plain", "_seal", "_tensor", "_version", "_wrapper", "saved_by_autograd")
+    __slots__ = (
+        "_is_lost",
+        "_plain",
+        "_seal",
+        "_version",
+        "_wrapper",
+        "before_read",
+        "saved_by_autograd",
+        "tensor",
+    )
 
     def __init__(
         self, tensor: Tensor, wrapper: Tensor | None = None, at_once: bool = False, for_replay: bool = False
@@ -52,11 +62,12 @@ class Snapshot(Operand):
         `at_once` copies it now, as for memory that may change with no warning. One that is `for_replay`
         keeps its value between the passes too. It has to be made inside `watched`.
         """
-        self._tensor = detached(tensor)
+        self.tensor = detached(tensor)
         self._version = version(tensor)
         self._wrapper = None if wrapper is None else Snapshot(wrapper)
         self._seal: Seal | None = None
         self._is_lost = self.saved_by_autograd = False
+        self.before_read: tuple[Callable[[], None], ...] = ()
         self._plain = is_plain(tensor)
         if not self._plain:
             return
@@ -70,11 +81,15 @@ class Snapshot(Operand):
         others.add(self)
         if for_replay and not _is_anyones_to_change(tensor):
             _to_seal.add(self)
+        if note := on_creation.get():
+            note(self)
 
     def read(self) -> Tensor:
+        for callback in self.before_read:
+            callback()
         if self._seal is not None:
             unseal_for_backward()
-            _unseal(self._tensor.untyped_storage())
+            _unseal(self.tensor.untyped_storage())
         if self._is_lost:
             raise RuntimeError(
                 f"The backward needs {self._description()}, but it was modified after the forward used it. "
@@ -92,24 +107,24 @@ class Snapshot(Operand):
                 f"The backward needs {self._description()}, but its storage was freed after the "
                 "forward used it. Restore the storage before the backward reaches that code."
             )
-        return self._tensor
+        return self.tensor
 
     def gather(self, cleanup: contextlib.ExitStack) -> None:
         """If this is a parameter that `fully_shard` has freed, bring it back until `cleanup` closes."""
         if _fsdp_groups and self._is_freed():
-            reference = _fsdp_groups.get(self._tensor.untyped_storage())
+            reference = _fsdp_groups.get(self.tensor.untyped_storage())
             if reference is not None and (group := reference()) is not None:
                 cleanup.enter_context(eager_fsdp.gathered(group))
 
     def _unseen_writes(self) -> int:
-        own = version(self._tensor) - self._version
+        own = version(self.tensor) - self._version
         return own if self._wrapper is None else max(own, self._wrapper._unseen_writes())
 
     def _is_freed(self) -> bool:
-        return self._plain and self._tensor.untyped_storage().nbytes() == 0 and self._tensor.numel() > 0
+        return self._plain and self.tensor.untyped_storage().nbytes() == 0 and self.tensor.numel() > 0
 
     def _description(self) -> str:
-        return f"a {self._tensor.dtype} tensor of shape {list(self._tensor.shape)}"
+        return f"a {self.tensor.dtype} tensor of shape {list(self.tensor.shape)}"
 
 
 def value_for_replay(tensor: Tensor) -> saved.Saved:
@@ -119,6 +134,19 @@ def value_for_replay(tensor: Tensor) -> saved.Saved:
         return Snapshot(part, None if part is tensor else tensor, for_replay=True).read
 
     return saved.pack(tensor, snapshot)
+
+
+def are_only_holders(storage: UntypedStorage) -> bool:
+    """Whether nothing but snapshots can reach its memory, so that it may be emptied until one is read."""
+    holders = len(_snapshots.get(storage, ()))
+    is_shared = storage.device.type == "cpu" and storage.is_shared()
+    is_private = is_own(storage) and not is_shared and id(storage) not in _seals
+    return is_private and 0 < holders == tensors_on(storage)
+
+
+def call_before_reads(storage: UntypedStorage, callback: Callable[[], None]) -> None:
+    for snapshot in _snapshots[storage]:
+        snapshot.before_read += (callback,)
 
 
 def preserve_written(invocation: Invocation, for_autograd: bool = True) -> None:
@@ -162,7 +190,7 @@ def preserve(tensor: Tensor, early_bumps: int = 0, for_autograd: bool = True) ->
 
 def _move_to_copy(snapshots: list[Snapshot], storage: UntypedStorage) -> None:
     """Copy just the bytes that the snapshots span: they may be one row of a large buffer."""
-    starts, ends = zip(*(View.of(snapshot._tensor).byte_range() for snapshot in snapshots), strict=True)
+    starts, ends = zip(*(View.of(snapshot.tensor).byte_range() for snapshot in snapshots), strict=True)
     end = min(max(ends), storage.nbytes())  # An empty view may point past the end.
     start = min(*starts, end) // _ALIGNMENT * _ALIGNMENT
     copy = copy_bytes(storage, start, end)
@@ -173,9 +201,9 @@ def _move_to_copy(snapshots: list[Snapshot], storage: UntypedStorage) -> None:
 
 def _move(snapshots: list[Snapshot], storage: UntypedStorage, copy: UntypedStorage, start: int) -> None:
     for snapshot in snapshots:
-        view = View.of(snapshot._tensor)
-        snapshot._tensor = view._replace(offset=view.offset - start // view.dtype.itemsize).on(copy)
-        snapshot._version, snapshot._wrapper = version(snapshot._tensor), None
+        view = View.of(snapshot.tensor)
+        snapshot.tensor = view._replace(offset=view.offset - start // view.dtype.itemsize).on(copy)
+        snapshot._version, snapshot._wrapper = version(snapshot.tensor), None
         _to_seal.discard(snapshot)
     _snapshots.get(storage, set()).difference_update(snapshots)
 
@@ -228,7 +256,7 @@ def _seal_snapshots() -> None:
         _to_seal.clear()
         gathered = eager_fsdp.gathered_storages() if waiting else set()
         for snapshot in waiting:
-            storage = snapshot._tensor.untyped_storage()
+            storage = snapshot.tensor.untyped_storage()
             if (key := id(storage)) not in gathered:
                 snapshot._seal = _seals[key] = _seals.get(key) or Seal(storage)
 

@@ -102,7 +102,7 @@ class CompiledGraph:
 
         def search(frontiers: Frontiers) -> list[Cost]:
             picks = map(frontiers.at(frontiers.range_of(caps)).within, asked)
-            return [self._built[p].cost if p in self._built else Cost.of(p.schedule) for p in picks]
+            return [self._built[p].cost if p in self._built else p.cost for p in picks]
 
         return self._searched((caps, asked), "its share of the budget", search)
 

@@ -7,6 +7,7 @@ search, and the contest stops once none that is left could win. Only the winner 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from dataclasses import replace
 from functools import cached_property
 
@@ -29,6 +30,8 @@ NEARLY_FREE = 0.05
 """Of a step's time. Recomputing to save half of the memory takes about this much."""
 EASILY_SHED = 0.1
 """Of a peak. Repeating a few elementwise ops to save this much is quicker than twice the turns."""
+FEW_LOOPS = 4
+"""With no more numbers of turns than this to choose from, the finest is not much slower."""
 PACKING_PASSES = 10
 """Reads and writes of a mask's bytes, to pack it and to unpack it in each pass."""
 
@@ -194,11 +197,26 @@ class Contest:
         for choice in [race.promising(forecasts)] if forecasts else steps[-2:]:
             if choice and not race.is_won:
                 race.enter(self._entrant(choice))
+        if race.best is None:
+            self._enter_fewest_turns(race, steps)
         for candidate in (*reversed(steps), *blocks):
             if race.best is None:
                 race.enter(self._entrant(candidate))
         self._coarsen(race)
         return race.best
+
+    def _enter_fewest_turns(self, race: _Race, steps: list[Candidate]) -> None:
+        """Forecasts miss where a loop's totals are much of the limit, and the finest loop is very slow."""
+
+        def fits(loop: Candidate) -> bool:
+            race.enter(entrant := self._entrant(loop.with_block_tiles(1)))
+            return (
+                entrant.glance.bound <= race.limit and entrant.glance.attempt(race.limit).peak <= race.limit
+            )
+
+        loops = [each for each in steps if each.rolls]
+        if len(loops) > FEW_LOOPS and fits(loops[-1]):
+            bisect_left(loops[:-1], True, key=fits)
 
     def _coarsen(self, race: _Race) -> None:
         """Halves the winner's tiles for as long as that pays. Each reads its block's weights again."""

@@ -16,7 +16,7 @@ from ..planner import Planner, Timeline
 from .caching import Code
 from .describe import describe
 from .frontier import Frontier
-from .limits import LOWEST, UNLIMITED, Cost, Limits
+from .limits import LOWEST, UNLIMITED, Limits
 from .pick import Pick
 from .ranges import Caps, Range, Reach
 
@@ -76,8 +76,7 @@ class Frontiers:
         if is_guarded := isinstance(cover, Reach) and cover is not Reach.CALL:
             span.guard()
         plan = self.describe(pick, span, limits, is_guarded)
-        cost = replace(Cost.of(pick.schedule), **_totals(pick.timeline)._asdict())
-        return pick, Code(plan, cost, cost, is_last_resort=not asked.admit(cost), has_backward=True)
+        return pick, Code(plan, pick.cost, pick.cost, is_last_resort=not asked.admit(pick.cost), has_backward=True)
 
     def totals_at(self, pick: Pick, tags: Tags, caps: Caps) -> Totals | None:
         """Of the same ops in the same order at other sizes. None if they are lifted in another way there."""

@@ -18,7 +18,7 @@ class Cost:
     """Between the passes, the outputs included."""
     seconds: float
     past_forward: int = 0
-    """How far the peak is above the forward's own, once that is known of compiled code."""
+    """How far the peak is above the forward's own, if that is known."""
 
     @classmethod
     def of(cls, schedule: Schedule) -> Cost:

@@ -11,6 +11,7 @@ import torch
 from ..lift import Lifted
 from ..planner import Planner, Schedule, Timeline
 from ..tiling import Candidate
+from .limits import Cost
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Pick:
     @cached_property
     def timeline(self) -> Timeline:
         return self.planner.simulator.simulate(self.schedule.order)
+
+    @cached_property
+    def cost(self) -> Cost:
+        peak, forward = self.timeline.schedule.peak, self.timeline.heights[: self.timeline.boundary]
+        return Cost(peak, self.timeline.schedule.held, self.schedule.seconds, peak - int(forward.max()))
 
     @property
     def tiled(self) -> tuple[str, ...]:

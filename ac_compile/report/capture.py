@@ -106,8 +106,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Captured:
-    whole: Part | None
-    """Unless the step is so deep that `compile` would run its sections."""
+    whole: Callable[[], Part | None]
+    """None if the step is so deep that `compile` would run its sections."""
     cut: Callable[[], list[Stage]]
     """Empty if it has no blocks."""
     weights: list[torch.Tensor]
@@ -197,7 +197,7 @@ class _Tracer:
         unused = set(map(id, [*self.step.model_tensors(), *data])) - set(map(id, used))
         differentiated = [x for x in (*weights, *data) if x.requires_grad and id(x) not in unused]
         parts = Parts(module, inputs, weights, self.hardware, self._shortened)
-        whole = None if parts.is_deep else parts.whole()
+        whole = (lambda: None) if parts.is_deep else parts.whole
         return self.use(Captured(whole, parts.cut, weights, data, differentiated, self._blocks, self.notes))
 
 

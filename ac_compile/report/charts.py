@@ -1,4 +1,4 @@
-"""The page's two charts, as SVG. Colours come from its style sheet."""
+"""The page's charts, as SVG. Colours come from its style sheet."""
 
 from __future__ import annotations
 
@@ -93,6 +93,24 @@ def memory_chart(study: Study) -> str:
         _text(chart.x(after.forward_ends) + 5, TOP + 14, "backward", "start"),
     )
     return chart.svg("memory", [*marks, chart.horizontal(budget, "budget") if budget else ""])
+
+
+def host_chart(study: Study) -> str:
+    """Each copy is a bar, as wide as it is long and as high as the host's memory that is in use with it."""
+    time = Axis.of("estimated time, in fastest steps", 0, study.after.times[-1], "{:g}".format)
+    chart = Chart(660, time, Axis.of_bytes("host memory", study.traffic.host))
+    used, steps, bars = 0, [], []
+    for copy in study.traffic.copies:
+        used += copy.nbytes * copy.to_host
+        left, right, top = chart.x(copy.start), chart.x(copy.end), chart.y(used)
+        bars.append(
+            f'<rect class="copy" x="{left}" y="{top}" width="{max(right - left, 1):g}" '
+            f'height="{chart.y(0) - top:g}"><title>{format_bytes(copy.nbytes)} '
+            f"{'to' if copy.to_host else 'from'} the host</title></rect>"
+        )
+        used -= copy.nbytes * (not copy.to_host)
+        steps.append(f"H{left if copy.to_host else right}V{chart.y(used)}")
+    return chart.svg("host", [f'<path class="after" d="M{chart.x(0)} {chart.y(0)}{"".join(steps)}"/>', *bars])
 
 
 def curve_chart(study: Study) -> str:

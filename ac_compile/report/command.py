@@ -72,7 +72,7 @@ def _plan(options: argparse.Namespace) -> Report:
     # A typo in these should not wait for the model.
     find_hardware(options.device)
     tuning = Tuning.of(options.lora, options.lora_targets, options.quantize)
-    parallel = Parallel.of(options.gpus, options.strategy, options.accumulate)
+    parallel = Parallel.of(options.gpus, options.strategy, options.accumulate, options.optimizer_in_backward)
     progress, wanted = _progress(options.quiet), Wanted(options.batch, options.seq, options.dtype)
     with no_full_collections, ExitStack() as stack:
         if names_function(options.model):
@@ -101,6 +101,7 @@ def _question(options: argparse.Namespace, subject: Subject, parallel: Parallel)
         None if tokens is None else tokens.shape[1],
         subject.positions,
         subject.loss_only,
+        options.offload,
     )
 
 
@@ -108,6 +109,7 @@ def _optimizer_notes(found: Study, optimizer: str) -> Iterator[str]:
     # torch's default for Adam on a GPU takes the square root of every second moment at once.
     temporaries = found.held.optimizer // 2
     is_tight = found.room is not None and found.gradients + temporaries > found.room
+    is_tight &= not found.question.parallel.optimizer_in_backward
     if optimizer == "adamw" and found.hardware.profile.is_gpu and found.fits and is_tight:
         yield f"pass fused=True to AdamW: its default update needs {format_bytes(temporaries)} more than this"
 

@@ -35,13 +35,23 @@ class Parallel:
     gpus: int = 1
     strategy: str = "fsdp"
     accumulate: int = 1
+    optimizer_in_backward: bool = False
+    """Each gradient is applied and dropped as soon as it exists."""
 
     @classmethod
-    def of(cls, gpus: object, strategy: object, accumulate: object) -> Parallel:
+    def of(cls, gpus: object, strategy: object, accumulate: object, in_backward: object = False) -> Parallel:
+        if not isinstance(in_backward, bool):
+            raise TypeError(f"optimizer_in_backward={in_backward!r} is not known. Use True or False.")
+        if in_backward and accumulate != 1:
+            raise ValueError(
+                f"An optimizer in the backward drops each gradient, so it cannot accumulate {accumulate} "
+                "micro-steps. Leave one of the two out."
+            )
         return cls(
             require_count("gpus", gpus, MOST_GPUS),
             require_one_of("strategy", strategy, STRATEGIES),
             require_count("accumulate", accumulate, MOST_MICRO_STEPS),
+            in_backward,
         )
 
     @property
@@ -87,4 +97,5 @@ class Parallel:
 
     def words(self) -> list[str]:
         gpus = [f"{self.strategy.upper()} on {self.gpus} GPUs"] * (self.gpus > 1)
-        return gpus + [f"{self.accumulate} micro-steps"] * (self.accumulate > 1)
+        steps = [f"{self.accumulate} micro-steps"] * (self.accumulate > 1)
+        return gpus + steps + ["optimizer in the backward"] * self.optimizer_in_backward

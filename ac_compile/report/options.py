@@ -89,6 +89,14 @@ def parser() -> argparse.ArgumentParser:
         help="for the step, above weights and optimizer state: 60GiB, 50%% or min (default: what is left)",
     )
     add("--optimizer", type=_optimizer, default="adamw", help=f"{', '.join(OPTIMIZERS)} (default: adamw)")
+    add("--optimizer-in-backward", action="store_true", help="apply and drop each gradient as it is made")
+    add(
+        "--offload",
+        type=_offload,
+        default=0,
+        metavar="SIZE",
+        help="host memory for saved tensors, for each GPU",
+    )
     add("--html", type=_new_file, metavar="FILE", help="write the report as a page")
     add("--json", type=_new_file, metavar="FILE", help="write the report as JSON")
     add("--quiet", "-q", action="store_true", help="show no progress")
@@ -140,6 +148,10 @@ def _size(text: str) -> int:
     if size is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size above zero with a unit, such as 24GiB")
     return size
+
+
+def _offload(text: str) -> int:
+    return 0 if text.strip() == "0" else _size(text)
 
 
 def _new_file(text: str) -> Path:

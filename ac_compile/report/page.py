@@ -9,7 +9,7 @@ from string import Template
 
 from ..plan import format_bytes, printable
 from . import wording
-from .charts import curve_chart, memory_chart
+from .charts import curve_chart, host_chart, memory_chart
 from .rivals import Rival
 from .study import Study
 from .tensors import Row
@@ -26,7 +26,7 @@ def as_page(study: Study, title: str) -> str:
         outcome="fits" if study.fits else "misses",
         answer=_escaped(answer),
         qualifiers=_escaped(" ".join(qualifiers)),
-        python=_escaped(wording.python_line(study)),
+        python=f'<pre id="python">{_escaped(line)}</pre>' if (line := wording.python_line(study)) else "",
         rivals="".join(map(_rival_row, study.rivals)),
         total=_escaped(f"{format_bytes(total.nbytes)} {total.remark}"),
         bar=_bar(entries, (study.hardware.memory or 0) - total.nbytes),
@@ -40,10 +40,23 @@ def as_page(study: Study, title: str) -> str:
         floor=format_bytes(study.floor),
         memory_chart=memory_chart(study),
         curve_chart=curve_chart(study),
+        host=_host(study),
         tiled=_list(f"Tiled: {wording.why_tiled(study)}", plan.tiled),
         fates="".join(f"<option>{fate}</option>" for fate in sorted({row.fate for row in study.rows})),
         rows="\n".join(map(_table_row, sorted(study.rows, key=lambda row: -row.peak_bytes))),
         notes=_list("Notes", wording.notes(study)),
+    )
+
+
+def _host(study: Study) -> str:
+    if not study.traffic.host:
+        return ""
+    key = (
+        f'<li class="after">in use <b>{format_bytes(study.traffic.host)}</b></li>'
+        f'<li class="copy">copies, at <b>{study.hardware.profile.link / 1e9:g} GB/s</b></li>'
+    )
+    return (
+        f'<section><h2>Host memory over the step</h2><ul class="key">{key}</ul>{host_chart(study)}</section>'
     )
 
 

@@ -71,10 +71,13 @@ class Parts:
             section = self._sections[place.like]
             can_run_twice, state = repeats(part := part_of(firsts.setdefault(section.form, section)))
 
+            is_output_idle = part is not None and not outputs.reads_outputs(part.frontiers)
+
             def link(links: Sequence[Link]) -> Link:
                 like = links[place.like]
                 passing = max(like.passing, links[place.own].passing)
-                return replace(like, passing=passing, handed_on=like.handed_on * can_run_twice, state=state)
+                handed_on, idle = like.handed_on * can_run_twice, like.handed_on * is_output_idle
+                return replace(like, passing=passing, handed_on=handed_on, idle=idle, state=state)
 
             plainly = without_backward(section, partial(self._bytes, 1))
             return Stage(part, place.block, link(self._links), link(self._doubled), plainly)

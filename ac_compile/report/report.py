@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..budget import BudgetLike, parse_budget
+from ..budget import BudgetLike, parse_budget, parse_offload
 from ..cost.hardware import find_hardware
 from .adapters import Tuning, adapted
 from .capture import Example
@@ -37,6 +37,8 @@ def explain(
     gpus: int = 1,
     strategy: str = "fsdp",
     accumulate: int = 1,
+    optimizer_in_backward: bool = False,
+    offload: int | str | None = None,
 ) -> Report:
     """Plans `model(*args, **kwargs)` and its backward as `compile` would, without running them.
 
@@ -47,11 +49,23 @@ def explain(
     quantize: "nf4" or "int8", for all linear layers but the head.
     gpus: with `strategy` "fsdp" or "ddp". The figures are for one of them.
     accumulate: micro-steps for each update. With several, the earlier ones' gradients are held.
+    optimizer_in_backward: each gradient is applied and dropped as soon as it exists.
+    offload: as for `compile`.
     """
     step, limit = Example.of(model, args, kwargs), parse_budget(budget)
-    tuning, parallel = Tuning.of(lora, lora_targets, quantize), Parallel.of(gpus, strategy, accumulate)
+    tuning, parallel = (
+        Tuning.of(lora, lora_targets, quantize),
+        Parallel.of(gpus, strategy, accumulate, optimizer_in_backward),
+    )
     batch, seq = (None, None) if (tokens := step.tokens()) is None else tokens.shape
-    question = Question(limit, find_hardware(device, step.device()), parallel, batch=batch, seq=seq)
+    question = Question(
+        limit,
+        find_hardware(device, step.device()),
+        parallel,
+        batch=batch,
+        seq=seq,
+        offload=parse_offload(offload),
+    )
     found = study(adapted(step, tuning), question)
     plan = replace(found.plan, notes=(*found.plan.notes, *tuning.notes()))
     return Report(replace(found, plan=plan), titled(step.name, *tuning.words(), *parallel.words()))
@@ -63,7 +77,7 @@ class Report:
     def __init__(self, found: Study, title: str) -> None:
         self._study, self._title = found, title
         self.plan, self.peak, self.budget = found.plan, found.plan.peak, found.plan.budget
-        self.fits, self.floor = found.fits, found.floor
+        self.fits, self.floor, self.host = found.fits, found.floor, found.traffic.host
         self.weights, self.gradients, self.activations = (
             found.held.weights,
             found.gradients,

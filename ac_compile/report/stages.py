@@ -25,7 +25,7 @@ from ..inductor import is_padded_on_gpu
 from ..joint import ops
 from ..segments.forecast import SLACK, Link, outline_of
 from ..segments.offers import PlanOffer, limits_for, option_of
-from ..step import Fixed, Offer, Option, Outline, Room, StepPlan, solver
+from ..step import Fixed, Host, Offer, Option, Outline, Room, StepPlan, solver
 from ..watch import Sharding
 from .curve import budgets_between, sketch, undominated
 from .holdings import Parallel
@@ -86,7 +86,7 @@ class Part(PlanOffer):
     def _cost(self, limits: Limits) -> Cost:
         """Code that is over another plan is made again for less. The lowest have no such way out."""
         if limits not in (LOWEST, LEANEST):
-            return Cost.of(self.frontier.within(limits).schedule)
+            return self.frontier.within(limits).cost
         if limits not in self._built:
             self._built[limits] = self._as_built(limits)
         return self._built[limits]
@@ -96,9 +96,10 @@ class Part(PlanOffer):
         if self.frontiers.target.probes:
             return self.graph.read_back(limits)
         pick = self.frontier.within(limits)
-        problem, cost = pick.lifted.problem, Cost.of(pick.schedule)
+        problem, cost = pick.lifted.problem, pick.cost
         overshoot = int(OVERSHOOT * (cost.peak - problem.size_of(problem.ops[-1].reads)))
-        return replace(cost, peak=cost.peak + overshoot + self._padding(), past_forward=overshoot)
+        peak = cost.peak + overshoot + self._padding()
+        return replace(cost, peak=peak, past_forward=cost.past_forward + overshoot)
 
     def _padding(self) -> int:
         """A GPU's graph has a padded copy of an odd matrix, such as GPT-2's head."""
@@ -119,9 +120,18 @@ class Stage:
     """If it has no backward."""
 
     def link_at(self, scale: float) -> Link:
-        pairs = zip(astuple(self.link)[:3], astuple(self.doubled), strict=False)
-        left, passing, handed_on = (round(once + (twice - once) * (scale - 1)) for once, twice in pairs)
-        return replace(self.link, left=left, passing=passing, handed_on=handed_on)
+        pairs = zip(astuple(self.link)[:5], astuple(self.doubled), strict=False)
+        left, passing, handed_on, movable, idle = (
+            round(once + (twice - once) * (scale - 1)) for once, twice in pairs
+        )
+        return replace(
+            self.link,
+            left=left,
+            passing=passing,
+            handed_on=handed_on,
+            idle=idle,
+            movable=movable if self.part else None,
+        )
 
 
 def forward_seconds(pick: Pick) -> float:
@@ -138,8 +148,8 @@ class Stages:
 
     slack = SLACK
 
-    def __init__(self, stages: Sequence[Stage], parallel: Parallel, sharding: Sharding) -> None:
-        self.stages, self.parallel, self.sharding = stages, parallel, sharding
+    def __init__(self, stages: Sequence[Stage], parallel: Parallel, sharding: Sharding, host: Host) -> None:
+        self.stages, self.parallel, self.sharding, self.host = stages, parallel, sharding, host
         self.parts = [*dict.fromkeys(stage.part for stage in stages if stage.part)]
 
     @cached_property
@@ -148,14 +158,17 @@ class Stages:
 
     def outline_at(self, scale: float) -> Outline:
         throughout = self.sharding.throughout + self.slack
-        return outline_of(self.links_at(scale), self._offers, throughout, self.sharding.at_ends)
+        outline = outline_of(self.links_at(scale), self._offers, throughout, self.sharding.at_ends)
+        return replace(outline, host=self.host)
 
     def links_at(self, scale: float) -> list[Link]:
         """Under FSDP each block is a graph of its own, and so keeps its input."""
         links, is_sharded = [], self.parallel.shards > 1
         for stage in self.stages:
             link, shards = stage.link_at(scale), self.parallel.shards if stage.block else 1
-            link = replace(link, left=-(-link.left // shards), handed_on=0 if is_sharded else link.handed_on)
+            left = 0 if self.parallel.optimizer_in_backward else -(-link.left // shards)
+            link = replace(link, left=left)
+            link = replace(link, handed_on=0, idle=0) if is_sharded else link
             links.append(replace(link, forward_share=stage.part.forward_share) if stage.part else link)
         if is_sharded and len(links) > 1:
             more = round(AROUND_A_SHARDED_HEAD * scale * self.stages[-2].plainly.held)
@@ -218,7 +231,7 @@ class OneGraph(Stages):
     slack = 0
 
     def __init__(self, part: Part, parallel: Parallel, sharding: Sharding) -> None:
-        super().__init__([Stage(part)], parallel, Sharding(sharding.throughout + sharding.at_ends))
+        super().__init__([Stage(part)], parallel, Sharding(sharding.throughout + sharding.at_ends), Host())
         self._frontier = part.frontier
 
     @cached_property

@@ -11,15 +11,17 @@ import torch
 from ..budget import Budget, fits
 from ..cost.hardware import Hardware
 from ..graph import Reach
+from ..offload import host_for
 from ..plan import Plan
 from ..segments.forecast import gradients_after
 from ..step import StepPlan
-from . import rivals
+from . import remedies, rivals
 from .capture import Captured, Example, Progress, capture
 from .growth import Growth
 from .holdings import Held, Parallel
+from .remedies import Remedies
 from .rivals import Rival
-from .skyline import Skyline, skyline
+from .skyline import Skyline, Traffic, skyline, traffic
 from .stages import OneGraph, Stages, cost_of
 from .tensors import Row, describe
 
@@ -40,6 +42,8 @@ class Question:
     positions: int | None = None
     """The most tokens that the model takes."""
     loss_only: bool = False
+    offload: int = 0
+    """The host memory that may be used."""
 
     @property
     def fills_device(self) -> bool:
@@ -76,6 +80,9 @@ class Study:
     largest_batch: int | None
     longest_in_memory: int | None
     is_one_graph: bool
+    traffic: Traffic
+    remedies: Remedies
+    """If it does not fit."""
 
     @property
     def hardware(self) -> Hardware:
@@ -130,10 +137,14 @@ class _Planning:
         self.held = parallel.held(weights, self._here(captured.inputs), question.state_bytes)
         memory = self.hardware.memory
         self.room = None if memory is None else memory - self.hardware.reserve - self.held.total
-        sharding = parallel.sharding(weights, captured.blocks)
-        self.cut = Stages(stages, parallel, sharding) if (stages := captured.cut()) else None
-        # FSDP's hooks end a graph at each block.
-        whole = None if self.cut and parallel.shards > 1 else captured.whole
+        sharding, host = (
+            parallel.sharding(weights, captured.blocks),
+            host_for(question.offload, self.hardware.profile),
+        )
+        self.cut = Stages(stages, parallel, sharding, host) if (stages := captured.cut()) else None
+        # FSDP's hooks end a graph at each block. Only sections offload, or let go of their gradients early.
+        is_cut = parallel.shards > 1 or question.offload or parallel.optimizer_in_backward
+        whole = None if self.cut and is_cut else captured.whole()
         chosen = OneGraph(whole, parallel, sharding) if whole else self.cut
         assert chosen is not None
         self.stages = chosen
@@ -166,10 +177,47 @@ class _Planning:
             skyline(stages, stages.usual),
             skyline(stages, planned),
             self._rivals(planned, None if wish.lowest else budget),
-            self.question.parallel.bytes_of(self._here(self.captured.differentiated)),
+            self._gradients(),
             *self._at_peak(planned, rows),
             *self._largest(),
             isinstance(stages, OneGraph),
+            traffic(stages, planned),
+            Remedies()
+            if fits(planned.peak, budget) and fits(planned.peak, self.room)
+            else self._remedies(asked),
+        )
+
+    def _remedies(self, asked: int | None) -> Remedies:
+        question, weights = self.question, self._here(self.captured.weights)
+
+        def limit_on(parallel: Parallel) -> int:
+            held = parallel.held(weights, self._here(self.captured.inputs), question.state_bytes)
+            room = None if self.room is None else self.room + self.held.total - held.total
+            return min(each for each in (room, asked) if each is not None)
+
+        def spread(parallel: Parallel) -> Stages:
+            assert self.cut is not None
+            return Stages(
+                self.cut.stages, parallel, parallel.sharding(weights, self.captured.blocks), self.cut.host
+            )
+
+        floor = self.stages.lowest.peak
+        card = (
+            remedies.card_for(self.held.total + floor)
+            if fits(floor, asked) and self.room is not None
+            else None
+        )
+        if self.cut is None:
+            return Remedies(card=card)
+        offload = remedies.offload_for(self.cut, limit_on(question.parallel), self.hardware.profile)
+        return Remedies(offload, remedies.gpus_for(question.parallel, spread, limit_on), card)
+
+    def _gradients(self) -> int:
+        parallel = self.question.parallel
+        return (
+            0
+            if parallel.optimizer_in_backward
+            else parallel.bytes_of(self._here(self.captured.differentiated))
         )
 
     def _usual_peak(self) -> int:
@@ -184,7 +232,7 @@ class _Planning:
         return max(self.room if asked is None else min(asked, self.room), 0)
 
     def _rivals(self, planned: StepPlan, budget: int | None) -> tuple[Rival, ...]:
-        others = rivals.checkpointing(self.cut) if self.cut else {}
+        others = rivals.checkpointing(self.cut, self.hardware.profile) if self.cut else {}
         costs = {rivals.PLAIN: cost_of(self.stages.usual), **others, rivals.OURS: cost_of(planned)}
         return tuple(
             Rival(

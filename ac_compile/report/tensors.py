@@ -26,7 +26,7 @@ class Row:
 
     tensor: TensorInfo
     fate: str
-    """One of "saved", "recomputed", "output", "gradient" or "temporary"."""
+    """One of "saved", "offloaded", "recomputed", "output", "gradient" or "temporary"."""
     why: str
     count: int
     at_peak: int
@@ -64,6 +64,7 @@ def describe(stages: Stages, planned: StepPlan, has_budget: bool) -> tuple[Plan,
     at_peak = [row.tensor for row in rows for _ in range(row.at_peak)] if last else plans[0].at_peak
     plan = together(plans, planned.peak, planned.seconds / stages.fastest_seconds, at_peak)
     notes = *plan.notes, *([planned.remaking.note()] if planned.remaking else [])
+    notes += (planned.offload_note(),) * (planned.host > 0)
     return replace(plan, notes=notes), tuple(sorted(_merged(rows), key=lambda row: -row.nbytes))
 
 
@@ -71,7 +72,12 @@ def _placed(row: Row, stages: Stages, planned: StepPlan, at: int, peak_place: in
     """At the peak, earlier stages hold what they saved, and later ones have left their gradients."""
     if at > peak_place:
         is_whole = stages.parallel.shards == 1 or not stages.stages[at].block
-        row = replace(row, at_peak=row.count * (row.fate == "gradient" and is_whole))
+        stays = row.fate == "gradient" and not stages.parallel.optimizer_in_backward
+        row = replace(row, at_peak=row.count * (stays and is_whole))
+    leaves_with = at + (row.why == HANDED_ON)
+    if row.fate == "saved" and planned.options[leaves_with].host:
+        is_here = leaves_with + (not planned.options[leaves_with].waits) >= peak_place
+        return replace(row, fate="offloaded", at_peak=row.at_peak * is_here)
     if row.why == HANDED_ON and (remaking := planned.remaking) and at in remaking.places:
         is_kept = at < min(peak_place, remaking.places[0] + remaking.slots)
         return replace(row, fate="recomputed", why="only a few blocks' outputs fit", at_peak=int(is_kept))

@@ -13,13 +13,15 @@ BAR_WIDTH = 30
 
 
 def as_text(study: Study, title: str) -> str:
+    offloaded = [row for row in study.rows if row.fate == "offloaded"]
     sections = [
         [wording.heading(study, title), *wording.verdict(study)],
-        [f"  {wording.python_line(study)}"],
+        [f"  {line}"] if (line := wording.python_line(study)) else [],
         _rivals(study),
         _memory(study),
         [f"Held at the step's peak of {format_bytes(study.plan.peak)}", *tensor_table(study.plan.at_peak)],
         _tensors("Saved for the backward", [row for row in study.rows if row.fate == "saved"]),
+        _tensors("Offloaded to the host", offloaded) if offloaded else [],
         _tensors("Recomputed", [row for row in study.rows if row.fate == "recomputed"]),
         _tiled(study),
         _curve(study),

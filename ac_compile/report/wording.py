@@ -36,7 +36,21 @@ def verdict(study: Study) -> list[str]:
         sentences.append(f"The largest batch that fits is about {study.largest_batch}.")
     elif study.largest_batch == 0:
         sentences.append("No batch fits.")
-    return sentences + _longest(study)
+    return sentences + _longest(study) + _remedies(study)
+
+
+def _remedies(study: Study) -> list[str]:
+    found = study.remedies
+    ways = [
+        found.offload and f"with {_shortly(found.offload)} of offload",
+        found.gpus and f"on {found.gpus} of these under FSDP",
+        found.card and f"on one {found.card}",
+    ]
+    return [f"As it is, it would fit {', or '.join(filter(None, ways))}."] if any(ways) else []
+
+
+def _shortly(nbytes: int) -> str:
+    return next(f"{nbytes // unit}{name}" for name, unit in _UNITS if nbytes % unit == 0)
 
 
 def _longest(study: Study) -> list[str]:
@@ -47,15 +61,18 @@ def _longest(study: Study) -> list[str]:
     return [f"All {study.longest_seq:,} positions of the config fit. Memory would allow about {longest:,}."]
 
 
-def python_line(study: Study) -> str:
-    """With the shortest budget that admits this plan, and is within its own."""
+def python_line(study: Study) -> str | None:
+    """With the shortest budget that admits this plan, and is within its own. None if it does not fit."""
+    if not study.fits:
+        return None
     plan, parallel, arguments = study.plan, study.question.parallel, ["model"]
     if plan.budget is not None:
-        limit = plan.budget if fits(plan.peak, plan.budget) else plan.peak + 2**20
-        sizes = ((limit // unit, unit, name) for name, unit in _UNITS)
+        sizes = ((plan.budget // unit, unit, name) for name, unit in _UNITS)
         arguments.append(
             next(f'"{count}{name}"' for count, unit, name in sizes if count * unit >= plan.peak and count)
         )
+    if study.traffic.host:
+        arguments.append(f'offload="{_shortly(study.question.offload)}"')
     call = f"ac_compile.compile({', '.join(arguments + ['loss_only=True'] * study.question.loss_only)})"
     if parallel.shards > 1:
         return f"model = {call}  # After fully_shard on each block and on the model."
@@ -141,6 +158,13 @@ def notes(study: Study) -> list[str]:
             "compile may go lower by running the batch a row at a time, which is not planned here for a "
             f"deep model: a batch of 1 with {rows} accumulated micro-steps shows about how low"
         )
+    if study.hardware.is_priced_as_another:
+        found.append(
+            f"{study.hardware.name} is not a card that is known here, so its speed and its link to the host "
+            f"are taken to be those of the {study.hardware.profile.name}. Its memory is its own"
+        )
+    if study.question.parallel.optimizer_in_backward:
+        found.append("the optimizer is taken to need no temporaries, as with fused=True")
     if not study.hardware.is_present:
         found.append("sizes and times are estimates for that device, and kernels' scratch space is left out")
     return found

@@ -7,7 +7,7 @@ later sections have finished. `compile` plans a first step by this, and `explain
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -33,6 +33,10 @@ class Link:
     """Other gradients, and returned tensors, that are there during its backward."""
     handed_on: int = 0
     """Its output, if only the next section reads that and it can be made again."""
+    movable: int | None = 0
+    """The inputs that it is the last reader of, less its outputs."""
+    idle: int = 0
+    """As a `Segment` has it."""
     state: int = 0
     """What is kept so that it can run again."""
     forward_share: float = Segment.forward_share
@@ -81,7 +85,29 @@ def links_of(
             return 0
         return size([output]) if output not in returned and section.makes_its_outputs else 0
 
-    return [Link(left[at], passing[at], handed_on(at, each)) for at, each in enumerate(sections)]
+    movable = _movable(sections, returned, bytes_of)
+    return [Link(left[at], passing[at], handed_on(at, each), movable[at]) for at, each in enumerate(sections)]
+
+
+def _movable(sections: Sequence[Section], returned: Collection[fx.Node], bytes_of: Measure) -> list[int]:
+    """An output can leave with the saved tensors of the last section that reads it, or a view of it."""
+
+    def storages(nodes: Collection[fx.Node]) -> dict[object, torch.Tensor]:
+        examples = (x for x in leaves([*map(example_of, nodes)]) if isinstance(x, torch.Tensor))
+        return {x.untyped_storage(): x for x in examples}
+
+    last_use = {storage: at for at, section in enumerate(sections) for storage in storages(section.inputs)}
+    last_use |= dict.fromkeys(
+        storages([node for node in returned if isinstance(node, fx.Node)]), len(sections)
+    )
+    found = [0] * (len(sections) + 1)
+    for at, section in enumerate(sections):
+        given = storages(section.inputs)
+        for storage, output in storages(section.outputs).items():
+            nbytes = 0 if storage in given else bytes_of(output)
+            found[at] -= nbytes
+            found[last_use.get(storage, at)] += nbytes
+    return found
 
 
 def without_backward(section: Section, bytes_of: Measure) -> Option:
@@ -104,7 +130,17 @@ def outline_of(
     segments = []
     for link, offer, gradients in zip(links, offers, finished, strict=True):
         around = base + link.passing + gradients
-        segments.append(Segment(offer, around, around, link.handed_on, link.forward_share))
+        segments.append(
+            Segment(
+                offer,
+                around,
+                around,
+                link.handed_on,
+                link.forward_share,
+                movable=link.movable,
+                idle=link.idle,
+            )
+        )
     return Outline(tuple(segments), base + everything + at_the_end)
 
 
@@ -126,6 +162,10 @@ class Forecast:
 
     def outline(self, calls: Sequence[Any], growth: float = 1.0, is_forecast: bool = False) -> Outline:
         links, plainly = self.links_at(self.sizes | _sizes_in(calls))
+        links = [
+            link if call.is_compiled else replace(link, movable=None)
+            for call, link in zip(calls, links, strict=True)
+        ]
         offers = [call if call.is_compiled else Fixed(own) for call, own in zip(calls, plainly, strict=True)]
         return outline_of(links, offers, self.throughout)
 

@@ -65,6 +65,7 @@ class _Findings:
     is_random: bool
     can_run_twice: bool
     remakes_choices: bool
+    reads_outputs: bool
 
 
 class PlannedGraph:
@@ -119,6 +120,10 @@ class PlannedGraph:
     @property
     def can_run_twice(self) -> bool:
         return bool(self._findings and self._findings.can_run_twice)
+
+    @property
+    def may_hold_outputs(self) -> bool:
+        return self._findings is None or self._findings.reads_outputs or self.failure is not None
 
     @property
     def detached(self) -> frozenset[int]:
@@ -240,6 +245,7 @@ class PlannedGraph:
             is_random=outputs.has_random_ops(joint),
             can_run_twice=outputs.can_run_twice(joint),
             remakes_choices=not is_bitwise and outputs.remakes_choices(frontiers),
+            reads_outputs=outputs.reads_outputs(frontiers),
         )
         self.learn(found)
         may_tile = self.setup.may_tile and self.least != AS_TAGGED

@@ -60,6 +60,9 @@ class PlanOffer:
         distinct = {(each.peak, each.held, each.seconds): each for each in self.planned(FASTEST, *between)}
         return list(distinct.values())
 
+    def within(self, rooms: Sequence[Room]) -> Sequence[Option]:
+        return self.planned(*(Limits(*room) for room in rooms), LEANEST)
+
     def few(self, is_last: bool) -> list[Limits]:
         """Both ends, and of the levels between them the one that gains most over a mix of the ends."""
         if is_last:
@@ -144,6 +147,9 @@ class MenuCall(GraphCall):
 
     def options(self, is_last: bool) -> Sequence[Option]:
         return self._offered(self._menu_for(is_last), is_last)
+
+    def within(self, rooms: Sequence[Room]) -> Sequence[Option]:
+        return self.options(is_last=False)
 
     def leanest(self) -> Sequence[Option]:
         return [self.lowest()]

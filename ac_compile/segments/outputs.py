@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from ..graph import Pick
 from ..graph.describe import tensor_infos
 from ..graph.frontiers import Frontiers
-from ..joint import Tags, aot, ops, symbols
+from ..joint import Tags, aot, base_of, ops, symbols
 from ..joint.kinds import Nature, is_random, nature_of
 from ..joint.passes import descendants
 from ..lift.facts import Facts
@@ -61,6 +61,16 @@ def can_run_twice(joint: fx.Graph) -> bool:
     effects = (ops.name_of(node.target) for node in joint.nodes if nature_of(node) > Nature.DRAW)
     harmless = all(name.startswith(("inductor_", "sym_constrain")) or "assert" in name for name in effects)
     return harmless and not aot.inputs_written_after_forward(joint)
+
+
+def reads_outputs(frontiers: Frontiers) -> bool:
+    """Whether anything but the caller uses what the forward returns, so that the backward may hold it."""
+    joint = frontiers.joint.graph
+    returned = {
+        base_of(node) for node in aot.outputs_of(joint)[: frontiers.num_fwd_outputs] if node is not None
+    }
+    readers = (node for node in joint.nodes if node.op == "call_function" and not ops.is_view(node))
+    return any(base_of(source) in returned for node in readers for source in node.all_input_nodes)
 
 
 def remakes_choices(frontiers: Frontiers) -> bool:

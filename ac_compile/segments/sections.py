@@ -115,7 +115,10 @@ class Sections:
                 *[torch.get_rng_state()] * graph.is_random,
             ]
             handed_on = links[place].handed_on if self.can_be_remade(place) and not graph.failure else 0
-            links[place] = replace(links[place], handed_on=handed_on, state=sum(map(bytes_of, state)))
+            idle = 0 if graph.may_hold_outputs or self._has_cuda_graphs else links[place].handed_on
+            links[place] = replace(
+                links[place], handed_on=handed_on, idle=idle, state=sum(map(bytes_of, state))
+            )
             if graph.failure:
                 plainly.append(graph.uncompiled.at_best(sizes, are_freed=True))
             else:

@@ -8,13 +8,14 @@ of a step that is over its `Limit`.
 from . import binomial, solver, verdict
 from .history import Call, History, Memory, Precedent, Tracing, growth_of, tightest
 from .limit import Limit
-from .outline import Fixed, Offer, Option, Outline, Room, Segment, Uncompiled
+from .outline import Fixed, Host, Offer, Option, Outline, Room, Segment, Uncompiled
 from .plan import Remaking, StepPlan
 
 __all__ = [
     "Call",
     "Fixed",
     "History",
+    "Host",
     "Limit",
     "Memory",
     "Offer",

@@ -132,7 +132,7 @@ class Precedent:
     @property
     def is_slowed(self) -> bool:
         """Whether its plan takes longer than one with all the memory in the world."""
-        return bool(self.plan.remaking) or any(
+        return bool(self.plan.remaking or self.plan.host) or any(
             segment.offer.slowdown(option) > NEGLIGIBLE_SLOWDOWN
             for segment, option in zip(self.plan.outline.segments, self.plan.options, strict=True)
         )
@@ -156,7 +156,7 @@ class Precedent:
         self.calls = self._grown_calls()
         offered = [call.from_menu() for call in self.calls] if is_from_menus else self.calls
         growth = max(growth_of(self._ratios(), self.power), self.headroom if self.is_roomy else 1.0)
-        outline = self.memory.outline(offered, growth, is_forecast=self.is_roomy)
+        outline = limit.with_host(self.memory.outline(offered, growth, is_forecast=self.is_roomy))
         nbytes = limit.to_plan_for(outline)
         if is_from_menus and not solver.is_quick_enough(solver.choose(outline, nbytes)):
             return False

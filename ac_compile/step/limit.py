@@ -7,20 +7,21 @@ from dataclasses import dataclass, replace
 
 from ..budget import Budget, fits
 from . import solver
-from .outline import Outline
+from .outline import Host, Outline
 from .plan import StepPlan
 
 AMPLE = 8
 """With a budget of this many times a part's peak, that part hardly decides whether a step fits."""
 TOLERATED = 1.025
 """How far a plan may eat into "auto"'s margin."""
+WORTH_OFFLOADING = 0.95
 WORTH_GROWING = 1.2
 """"auto" plans again when it could use this much more."""
 
 
 @dataclass(frozen=True)
 class Limit:
-    """The last three are for "auto", whose figures change from step to step."""
+    """`ceiling`, `safe` and `aim` are for "auto", whose figures change from step to step."""
 
     budget: Budget
     ceiling: int = 0
@@ -29,6 +30,17 @@ class Limit:
     """What is safe to spend, in this step and in later ones."""
     aim: Callable[[], int] = lambda: 0
     """What is planned for."""
+    host: Host = Host()  # noqa: RUF009
+
+    def with_host(self, outline: Outline) -> Outline:
+        return replace(outline, host=self.host)
+
+    def is_gained_by(self, offloaded: StepPlan, floor: int) -> bool:
+        """Whether more host memory would take a real part off the lowest peak."""
+        return not fits(offloaded.host, self.host.nbytes) and offloaded.peak < WORTH_OFFLOADING * floor
+
+    def has_lost_host_memory(self, plan: StepPlan) -> bool:
+        return not fits(plan.host, self.host.nbytes)
 
     @property
     def known(self) -> int | None:

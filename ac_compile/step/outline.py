@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
+
+UNHIDDEN = 0.02
+"""Of a copy's time, even while compute hides it, as it takes some of the memory's bandwidth."""
 
 
 class Uncompiled(enum.Enum):
@@ -33,6 +36,32 @@ class Option:
     """How far its peak is above its forward's own, if that is known."""
     way: Any = None
     """Tells its offer how to build it, or once it is built, how to run it."""
+    host: int = 0
+    """What leaves for the host while the next segment runs, and comes back during that one's backward."""
+    waits: bool = False
+    """The step waits for both copies instead, so that the next segment has that room."""
+
+    @property
+    def in_flight(self) -> int:
+        return 0 if self.waits else self.host
+
+    @property
+    def on_device(self) -> Option:
+        return replace(self, host=0, waits=False) if self.host else self
+
+
+@dataclass(frozen=True)
+class Host:
+    """The memory that may be used for offload."""
+
+    nbytes: int = 0
+    page: int = 1
+    """A segment takes whole ones."""
+    speed: float = 1.0
+    """Of the link, in bytes per second each way."""
+
+    def taken_by(self, nbytes: int) -> int:
+        return -(-nbytes // self.page) * self.page
 
 
 class Room(NamedTuple):
@@ -56,6 +85,9 @@ class Offer(Protocol):
 
     def options(self, is_last: bool) -> Sequence[Option]:
         """From the fastest to the lowest. What the last segment holds is in no other's way."""
+
+    def within(self, rooms: Sequence[Room]) -> Sequence[Option]:
+        """The fastest in each, or the lowest. It stands in for `options` where peaks decide too."""
 
     def leanest(self) -> Sequence[Option]:
         """Those that hold least, with the lowest peak last."""
@@ -85,6 +117,9 @@ class Fixed:
         return min(self._options, key=lambda option: option.seconds)
 
     def options(self, is_last: bool) -> Sequence[Option]:
+        return self._options
+
+    def within(self, rooms: Sequence[Room]) -> Sequence[Option]:
         return self._options
 
     def leanest(self) -> Sequence[Option]:
@@ -118,6 +153,38 @@ class Segment:
     """Of its time: a third if its weights are trained, and half if they are frozen."""
     state: int = 0
     """What it holds besides, if its output is to be made again."""
+    movable: int | None = None
+    """What can leave the device besides what its option holds: inputs, less outputs. With None, nothing."""
+    is_taken: bool = False
+    """The user's own saved-tensor hooks take that off the device, at once."""
+    idle: int = 0
+    """Its output, if that is freed before its backward. A plan counts it throughout."""
+
+    def height(self, option: Option) -> int:
+        return self.around + option.peak - min(self.idle, option.past_forward)
+
+    def leaving(self, option: Option) -> int:
+        return 0 if self.movable is None else max(option.held + self.movable, 0)
+
+    def taken(self, option: Option) -> int:
+        return self.leaving(option) if self.is_taken else 0
+
+    def offloaded(self, option: Option, waits: bool) -> Option:
+        nbytes = 0 if self.is_taken else self.leaving(option)
+        return replace(option, host=nbytes, waits=waits and nbytes > 0)
+
+    def hidden(self, option: Option, host: Host) -> int:
+        """The bytes that can be copied during a forward like its own."""
+        return int(self.forward_share * option.seconds * host.speed)
+
+    def seconds(self, option: Option, host: Host) -> float:
+        """With the wait for its copies. The segment that hides them is taken to be like this one."""
+        if not option.host:
+            return option.seconds
+        copy, forward = option.host / host.speed, self.forward_share * option.seconds
+        if option.waits:
+            return option.seconds + 2 * copy
+        return max(forward, copy) + max(option.seconds - forward, copy) + 2 * UNHIDDEN * copy
 
 
 @dataclass(frozen=True)
@@ -127,6 +194,11 @@ class Outline:
     segments: tuple[Segment, ...]
     before: int = 0
     """The most bytes before the first segment, which is also where the backward ends."""
+    host: Host = Host()
+
+    def seconds(self, options: Sequence[Option]) -> float:
+        pairs = zip(self.segments, options, strict=True)
+        return sum(segment.seconds(option, self.host) for segment, option in pairs)
 
     @cached_property
     def stack(self) -> range:

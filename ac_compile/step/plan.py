@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 from ..budget import fits
+from ..plan import format_bytes
 from . import binomial
 from .outline import Option, Outline, Room
 
@@ -45,10 +46,10 @@ class StepPlan:
         """The peak before the first segment, in it, before the second, and so on to the end."""
         found = [self.outline.before]
         below = 0
-        for segment, option in zip(self.with_remaking.segments, self.options, strict=True):
-            found.append(below + segment.around + option.peak)
+        for segment, option, away in zip(self.with_remaking.segments, self.options, self.away, strict=True):
+            found.append(below - away + segment.height(option))
             below += option.held
-            found.append(below + segment.after)
+            found.append(below - away + segment.after)
         return found
 
     @cached_property
@@ -62,11 +63,46 @@ class StepPlan:
 
     @property
     def fits(self) -> bool:
-        return fits(self.peak, self.limit)
+        return fits(self.peak, self.limit) and self.has_room_on_host
+
+    @property
+    def has_room_on_host(self) -> bool:
+        return fits(self.host, self.outline.host.nbytes)
+
+    @cached_property
+    def host(self) -> int:
+        return sum(self.outline.host.taken_by(option.host) for option in self.options)
+
+    @cached_property
+    def away(self) -> list[int]:
+        """While each segment runs, in either pass, what is off the device of all that earlier ones hold."""
+        found, gone, in_flight = [], 0, 0
+        for segment, option in zip(self.outline.segments, self.options, strict=True):
+            found.append(gone)
+            gone += in_flight + segment.taken(option) + option.host - option.in_flight
+            in_flight = option.in_flight
+        return found
+
+    def offloading(self, waits: Mapping[int, bool]) -> StepPlan:
+        """The same options, with the segments at these places offloaded."""
+        pairs = enumerate(zip(self.outline.segments, self.options, strict=True))
+        options = (
+            segment.offloaded(own, waits[at]) if at in waits else own.on_device
+            for at, (segment, own) in pairs
+        )
+        return replace(self, options=tuple(options))
+
+    def offloading_first(self, count: int) -> StepPlan:
+        """In the least memory."""
+        return self.offloading(dict.fromkeys(range(count), True))
+
+    def offload_note(self) -> str:
+        count = sum(option.host > 0 for option in self.options)
+        return f"{count} blocks and graphs keep their saved tensors on the host, in {format_bytes(self.host)}"
 
     @property
     def seconds(self) -> float:
-        return sum(option.seconds for option in self.options) + self.rerun_seconds
+        return self.outline.seconds(self.options) + self.rerun_seconds
 
     @cached_property
     def rerun_seconds(self) -> float:
@@ -108,17 +144,28 @@ class StepPlan:
             # A backward that runs other segments first holds its incoming gradient, and all that it saved.
             while_rerunning = segment.output + option.held + highest_forward if place in places[1:] else 0
             around = segment.around + max(while_rerunning - option.peak, 0) - dropped
-            segments.append(replace(segment, around=around, after=segment.after - dropped))
+            segments.append(replace(segment, around=around, after=segment.after - dropped, idle=0))
         return Outline(tuple(segments), self.outline.before)
 
     def room_for(self, places: Sequence[int]) -> Room:
         """What the segments at these places, on one option, may each take."""
         assert self.limit is not None
         option = self.options[places[0]]
-        more_held = (self.limit - max(self.heights[2 * places[0] + 2 :])) // len(places)
+        offloaded = [place for place in places if self.options[place].host]
+        # Of those that are offloaded, only one that runs and one in flight are on the device together.
+        together = len(places) - max(len(offloaded) - 2, 0)
+        more_held = (self.limit - max(self.heights[2 * places[0] + 2 :])) // together
+        if offloaded:
+            more_held = min(more_held, self._more_on_host(offloaded))
         highest = max(self.heights[2 * place + 1] for place in places)
-        more_peak = self.limit - highest - (len(places) - 1) * max(more_held, 0)
+        more_peak = self.limit - highest - (together - 1) * max(more_held, 0)
         return Room(max(option.peak + more_peak, 1), max(option.held + more_held, 1))
+
+    def _more_on_host(self, places: Sequence[int]) -> int:
+        """For each, as far as the host has room and compute hides the copy."""
+        host, option = self.outline.host, self.options[places[-1]]
+        spare = (host.nbytes - self.host) // len(places) // host.page * host.page
+        return max(min(spare, self.outline.segments[places[-1]].hidden(option, host) - option.host), 0)
 
     def allows(self, place: int, held: int) -> bool:
         """Whether the rest can still run as planned, if the step holds this much as that segment begins."""

@@ -8,27 +8,23 @@ more than was offered, or fail and be struck off. The offers then say so, and th
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from ..budget import fits
 from . import binomial
-from .outline import Offer, Option, Outline
+from .outline import Offer, Option, Outline, Room
 from .plan import Remaking, StepPlan
+from .search import Menus, quickest
 
-MOST_STATES = 400
-"""Partial plans that are carried from segment to segment. It keeps the search linear in their number."""
-LATE_BIAS = 1e-7
-"""Among equal segments the later ones keep their activations, since they give them up soonest."""
 MOST_PLANS, WORTH_A_PLAN = 3, 0.01
 """For the segments of one offer, and what each has to save of the step's time."""
+WORTH_A_SEARCH = 1.03
+"""Times what an option takes. With less room than this, it is built as it was offered."""
 MOST_ROUNDS = 3
 """Of choosing and building. Each may be a compilation."""
 SLOW = 1.5
 """Times the step that keeps everything. Checkpointing takes 1.33."""
-
-_Menus = Mapping[Offer, Sequence[Option]]
 
 
 def solve(outline: Outline, limit: int) -> StepPlan:
@@ -49,7 +45,7 @@ def choose(outline: Outline, limit: int) -> StepPlan | None:
     if (fastest := each_on(outline, lambda offer: offer.fastest(), limit)).fits:
         return fastest
     earlier = set(offers[:-1])
-    menus = {offer: offer.options(is_last=offer not in earlier) for offer in dict.fromkeys(offers)}
+    menus = {offer: _menu(outline, offer, limit, offer not in earlier) for offer in dict.fromkeys(offers)}
     keeping_outputs = _with_few_plans(outline, menus, limit)
     found = [StepPlan(outline, keeping_outputs, limit=limit)] if keeping_outputs else []
     found += _remaking_outputs(outline, menus, limit)
@@ -81,30 +77,61 @@ def each_on(outline: Outline, pick: Callable[[Offer], Option], limit: int | None
 
 def with_least_peak(plan: StepPlan) -> StepPlan:
     """The same options. Making outputs again takes some memory too, so keeping them may be lower."""
-    if not (stack := plan.outline.stack):
+    found = [plan, with_most_offloaded(plan)]
+    if stack := plan.outline.stack:
+        found.append(replace(plan, remaking=Remaking(stack, binomial.fewest_slots(len(stack)))))
+    return min(found, key=lambda each: each.peak)
+
+
+def with_most_offloaded(plan: StepPlan) -> StepPlan:
+    """The same options. What the last segment holds would have to come back at once."""
+    if not plan.outline.host.nbytes:
         return plan
-    remaking = Remaking(stack, binomial.fewest_slots(len(stack)))
-    return min(plan, replace(plan, remaking=remaking), key=lambda each: each.peak)
+    counts = range(1, len(plan.options))
+    count = bisect_left(counts, True, key=lambda each: not plan.offloading_first(each).has_room_on_host)
+    return plan.offloading_first(count)
+
+
+def _menu(outline: Outline, offer: Offer, limit: int, is_last: bool) -> Sequence[Option]:
+    """With offload, a block whose fastest plan is too high can have nearly all of the limit to itself."""
+    own = [segment for segment in outline.segments if segment.offer == offer]
+    spare = limit - max(segment.around - segment.idle for segment in own)
+    if is_last or not outline.host.nbytes or fits(offer.fastest().peak, spare):
+        return offer.options(is_last)
+    lowest = offer.leanest()[-1]
+    spare -= lowest.held  # Its input.
+    # One of its kind is in flight beside it, and all of them share the host.
+    most_held = min(outline.host.nbytes // len(own) - outline.host.page, (spare - lowest.peak) // 2)
+    if most_held > lowest.held:
+        return offer.within([Room(spare - most_held, most_held)])
+    return offer.within([Room(max(spare, 1), max(outline.host.nbytes // len(own), lowest.held))])
 
 
 def _built(plan: StepPlan) -> StepPlan:
     negligible = WORTH_A_PLAN * sum(option.seconds for option in plan.options)
     remade = plan.remaking.places if plan.remaking else range(0)
+    offloaded = {place: option.waits for place, option in enumerate(plan.options) if option.host}
     alike: dict[tuple[Offer, Option, bool], list[int]] = {}
     for place, (segment, option) in enumerate(zip(plan.outline.segments, plan.options, strict=True)):
         if segment.offer.needs_building:
-            alike.setdefault((segment.offer, option, place in remade), []).append(place)
+            alike.setdefault((segment.offer, option.on_device, place in remade), []).append(place)
     for (offer, option, is_remade), places in reversed(alike.items()):
         # One that is remade also runs inside the others' backward, which its own room says nothing of.
         room = None if is_remade else plan.room_for(places)
+        if room and option.way and _is_filled(room, option):
+            room = None
         built, options = offer.build(option, room, negligible / len(places)), list(plan.options)
         for place in places:
             options[place] = built
-        plan = replace(plan, options=tuple(options))
+        plan = replace(plan, options=tuple(options)).offloading(offloaded)
     return plan
 
 
-def _remaking_outputs(outline: Outline, menus: _Menus, limit: int) -> Iterator[StepPlan]:
+def _is_filled(room: Room, option: Option) -> bool:
+    return room.peak <= WORTH_A_SEARCH * option.peak and room.held <= WORTH_A_SEARCH * option.held
+
+
+def _remaking_outputs(outline: Outline, menus: Menus, limit: int) -> Iterator[StepPlan]:
     """With as many slots as fit. The stack runs one kind of option, as any of it may run inside another."""
     if not (stack := outline.stack):
         return
@@ -128,19 +155,19 @@ def _with_most_slots(plan: StepPlan) -> StepPlan | None:
     return plans[fitting - 1] if fitting else None
 
 
-def _with_few_plans(outline: Outline, menus: _Menus, limit: int) -> tuple[Option, ...] | None:
+def _with_few_plans(outline: Outline, menus: Menus, limit: int) -> tuple[Option, ...] | None:
     """Each option that is used is a compilation, so those that gain little are given up."""
-    if not (found := _quickest(outline, menus, limit)):
+    if not (found := quickest(outline, menus, limit)):
         return None
-    bearable = (1 + WORTH_A_PLAN) * _seconds(found)
+    bearable = (1 + WORTH_A_PLAN) * outline.seconds(found)
     for offer in (offer for offer in menus if offer.needs_building):
         while len(used := _used(outline, found, offer)) > 1:
             trials = ({**menus, offer: [each for each in used if each != left_out]} for left_out in used)
-            results = [(options, trial) for trial in trials if (options := _quickest(outline, trial, limit))]
+            results = [(options, trial) for trial in trials if (options := quickest(outline, trial, limit))]
             if not results:
                 break
-            options, trial = min(results, key=lambda result: _seconds(result[0]))
-            if len(used) <= MOST_PLANS and _seconds(options) > bearable:
+            options, trial = min(results, key=lambda result: outline.seconds(result[0]))
+            if len(used) <= MOST_PLANS and outline.seconds(options) > bearable:
                 break
             found, menus = options, trial
         menus = {**menus, offer: _used(outline, found, offer)}
@@ -149,50 +176,4 @@ def _with_few_plans(outline: Outline, menus: _Menus, limit: int) -> tuple[Option
 
 def _used(outline: Outline, options: Sequence[Option], offer: Offer) -> list[Option]:
     pairs = zip(outline.segments, options, strict=True)
-    return list(dict.fromkeys(option for segment, option in pairs if segment.offer == offer))
-
-
-def _seconds(options: Sequence[Option]) -> float:
-    return sum(option.seconds for option in options)
-
-
-class _State(NamedTuple):
-    """A choice for the segments so far."""
-
-    held: int
-    seconds: float
-    option: Any
-    earlier: Any
-
-
-def _quickest(outline: Outline, menus: _Menus, limit: int) -> tuple[Option, ...] | None:
-    states = [_State(0, 0.0, None, None)] if fits(outline.before, limit) else []
-    for place, segment in enumerate(outline.segments):
-        weight = 1 + LATE_BIAS * place
-        extended = []
-        for option in menus[segment.offer]:
-            needed = max(segment.around + option.peak, option.held + segment.after)
-            extended += [
-                _State(state.held + option.held, state.seconds + weight * option.seconds, option, state)
-                for state in states
-                if fits(state.held + needed, limit)
-            ]
-        states = _undominated(extended)
-    if not states:
-        return None
-    options, state = [], states[-1]
-    while state.earlier is not None:
-        options.append(state.option)
-        state = state.earlier
-    return tuple(reversed(options))
-
-
-def _undominated(states: list[_State]) -> list[_State]:
-    """From the one that holds least to the fastest. Thinning keeps both ends."""
-    kept: list[_State] = []
-    for state in sorted(states, key=lambda state: (state.held, state.seconds)):
-        if not kept or state.seconds < kept[-1].seconds:
-            kept.append(state)
-    if len(kept) <= MOST_STATES:
-        return kept
-    return [kept[step * (len(kept) - 1) // (MOST_STATES - 1)] for step in range(MOST_STATES)]
+    return list(dict.fromkeys(option.on_device for segment, option in pairs if segment.offer == offer))

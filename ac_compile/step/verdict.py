@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
+from . import solver
 from .history import History, Tracing
 from .limit import Limit
 from .outline import Option, Uncompiled
@@ -60,6 +62,18 @@ def other_tracing(
     if alternatives.left_uncompiled and limit.admits(_if_compiled(ran, alternatives.left_uncompiled)):
         hopes.append(Tracing.EVERYTHING)
     return next((each for each in hopes if each is not tracing and each not in history.given_up), None)
+
+
+def if_offloaded(ran: StepPlan) -> StepPlan:
+    """About the lowest plan, if the host had no limit. What was not followed is taken to be able to leave."""
+    segments = list(ran.outline.segments)
+    for place, (segment, later) in enumerate(pairwise(ran.outline.segments)):
+        if segment.movable is None:
+            handed_on = 0 if segment.offer.needs_building else max(later.around - segment.around, 0)
+            segments[place] = replace(segment, movable=handed_on)
+    outline = replace(ran.outline, segments=tuple(segments))
+    lowest = solver.each_on(outline, lambda offer: offer.leanest()[-1])
+    return lowest.offloading_first(len(segments) - 1)
 
 
 def _if_compiled(ran: StepPlan, places: Sequence[int]) -> StepPlan:

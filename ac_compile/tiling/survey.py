@@ -29,6 +29,8 @@ _ENOUGH_TILES = 16
 """When dimensions are compared, rows beyond this many are no advantage."""
 _TRIES_FOR_STEP = 6
 """Each try grows a region over the whole graph."""
+_HEAD_NODES, _COARSE = 150, 64
+"""A graph this small is tried along a second dimension, if a row takes this many times the least to tile."""
 _NEAR = 32
 """How many nodes after a seed are searched for its other shapes."""
 
@@ -108,17 +110,28 @@ def find_step(graph: fx.Graph, scale: Scale, least_bytes: int) -> Site | None:
     def is_cheap(chain: list[fx.Node]) -> bool:
         return sum(map(scale.computed_bytes, chain)) <= _MOST_TALLIED * total
 
-    for value, axis in _leading_axes(_seeds(list(position), scale, least_bytes), scale):
+    def site_along(value: fx.Node, axis: Axis) -> Site | None:
         region = grown_from(value, axis, down=lambda _: True, up=is_worth_it, taken=())
         region.drop_idle_views(position)
         covered = sum(map(scale.computed_bytes, region.values()))
         joined = _joined_bytes(region, scale, sum)
-        if covered >= _LEAST_COVERED * total and joined <= _MOST_JOINED * covered:
-            region.drop_tallies(list(position), is_cheap)
-            site = _site(region, value, axis, scale)
-            if site.most_tiles > 1:
-                return site
-    return None
+        if covered < _LEAST_COVERED * total or joined > _MOST_JOINED * covered:
+            return None
+        region.drop_tallies(list(position), is_cheap)
+        return _site(region, value, axis, scale)
+
+    axes = _leading_axes(_seeds(list(position), scale, least_bytes), scale)
+    sites = (site for value, axis in axes if (site := site_along(value, axis)) and site.most_tiles > 1)
+    first = next(sites, None)
+    if first and len(position) <= _HEAD_NODES and _is_coarse(first, least_bytes):
+        finer = (site for site in sites if isinstance(site.rows, int) and site.most_tiles >= _ENOUGH_TILES)
+        return next((site for site in finer if site.hidden_bytes >= first.hidden_bytes), first)
+    return first
+
+
+def _is_coarse(site: Site, least_bytes: int) -> bool:
+    """A loss head over a few long rows is better looped along them, as a loop adds to its totals in place."""
+    return site.most_tiles < _ENOUGH_TILES and site.largest_bytes >= site.most_tiles * _COARSE * least_bytes
 
 
 def _leading_axes(seeds: list[fx.Node], scale: Scale) -> list[tuple[fx.Node, Axis]]:

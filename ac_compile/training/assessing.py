@@ -5,10 +5,11 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable
 from dataclasses import replace
+from itertools import accumulate
 
 from ..graph import Code
 from ..plan import Plan
-from ..segments.forecast import SLACK
+from ..segments.forecast import SLACK, Forecast
 from ..segments.offers import built
 from ..step import Memory, Offer, Option, Precedent, StepPlan, verdict
 from ..watch import Footprint, Functions, Sharding, footprint_of, sharding_of
@@ -45,7 +46,7 @@ class Assessor:
             return Outcome(ran, messages.plans_of(ran), memory, None)
         precedent = next((each for each in roomy if each.plan.surrounds(ran)), roomy[-1])
         ran = replace(ran, limit=precedent.plan.limit)
-        is_as_planned = [each.way for each in precedent.plan.options] == [each.way for each in ran.options]
+        is_as_planned = _ways(precedent.plan) == _ways(ran)
         plans = self.plans_of(precedent) if is_as_planned else messages.plans_of(ran)
         if not precedent.suits(step.sizes, step.segments.calls):
             return Outcome(ran, plans, memory, None)
@@ -79,7 +80,8 @@ class Assessor:
         forecast, recording = step.segments.forecast, step.recording
         is_all_of_it = step.segments.events_of_forecast == len(recording.events)
         if forecast and is_all_of_it and self._sharding() == Sharding():
-            found.append(replace(forecast, throughout=forecast.throughout + recording.copied))
+            unforeseen = recording.copied + _beyond_forecast(step, forecast)
+            found.append(replace(forecast, throughout=forecast.throughout + unforeseen))
         return [*found, self._footprint(step)]
 
     def _footprint(self, step: Step, keeps_results: bool = True) -> Footprint:
@@ -101,17 +103,35 @@ def alternatives_to(step: Step, ran: StepPlan) -> verdict.Alternatives:
     return verdict.Alternatives(options, segments.held_by_pieces, segments.broken)
 
 
+def _beyond_forecast(step: Step, forecast: Forecast) -> int:
+    """What was expected to leave the device and could not, and copies that the user's hooks make."""
+    places = step.segments.places
+    if all(place.movable is None for place in places):
+        return 0
+    links, _ = forecast.links_at(forecast.sizes)
+    pairs = ((link.movable, place.movable) for link, place in zip(links, places, strict=False))
+    missing = (expected - found for expected, found in pairs if expected is not None and found is not None)
+    return max(accumulate(missing, initial=0)) + max(place.excess for place in places)
+
+
 def _likeness(step: Step) -> Hashable:
     segments, recording = step.segments, step.recording
+    moves = hash(
+        (frozenset(segments.offloaded.items()), *((each.movable, each.is_taken) for each in segments.places))
+    )
     ways = hash((tuple(call.sizes for call in segments.calls), tuple(segments.ways), segments.remaking))
-    return recording.digest, recording.let_go, ways, hash(step.freed), len(step.forwards)
+    return recording.digest, recording.let_go, ways, moves, hash(step.freed), len(step.forwards)
+
+
+def _ways(plan: StepPlan) -> list[tuple[object, bool]]:
+    return [(option.way, option.host > 0) for option in plan.options]
 
 
 def _as_run(step: Step, memory: Memory) -> StepPlan:
-    outline = memory.outline(step.segments.calls)
+    outline = step.limit.with_host(memory.outline(step.segments.calls))
     pairs = zip(outline.segments, step.segments.ways, strict=True)
     options = tuple(_option_for(segment.offer, way) for segment, way in pairs)
-    return StepPlan(outline, options, step.segments.remaking)
+    return StepPlan(outline, options, step.segments.remaking).offloading(step.segments.offloaded)
 
 
 def _option_for(offer: Offer, way: object) -> Option:

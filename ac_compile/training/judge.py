@@ -104,7 +104,7 @@ class Judge:
     def vet(self, step: Step, plan: StepPlan) -> None:
         """Before a graph that is the whole step runs."""
         if not step.limit.admits(plan):
-            self.refuse(messages.refusal(plan, step.limit.to_judge(plan), ()))
+            self.refuse(messages.refusal(plan, step.limit.to_judge(plan), (), *_advice(step, plan)))
             step.judgement.has_warned = True
 
     def vet_precedents(self, precedents: list[Precedent], limit: Limit) -> None:
@@ -206,11 +206,11 @@ class Judge:
         highest = max(outcomes, key=lambda outcome: outcome.ran.peak)
         ran = highest.ran
         if compiled and compiled.peak < ran.peak:
-            return messages.refusal(compiled, step.limit.to_judge(ran), ())
+            return messages.refusal(compiled, step.limit.to_judge(ran), (), *_advice(step, compiled))
         if not step.segments.forecast:  # A first step makes outputs again only if its graph shows the need.
             ran = replace(ran, remaking=None)
         step.history.tracing = step.run.tracing
-        return _refusal(ran, highest.memory, step.limit)
+        return _refusal(ran, highest.memory, step.limit, *_advice(step, ran))
 
 
 def _has_lower_plans(ran: StepPlan, limit: Limit) -> bool:
@@ -219,10 +219,15 @@ def _has_lower_plans(ran: StepPlan, limit: Limit) -> bool:
     return False
 
 
-def _refusal(ran: StepPlan, memory: Memory, limit: Limit) -> BudgetError:
+def _refusal(ran: StepPlan, memory: Memory, limit: Limit, *notes: str) -> BudgetError:
     if isinstance(memory, Footprint) and len(memory.places) == len(ran.options):
-        return messages.refusal(ran, limit.to_judge(ran), eager_tensors(memory, ran))
-    return messages.refusal(ran, limit.to_judge(ran), ())
+        return messages.refusal(ran, limit.to_judge(ran), eager_tensors(memory, ran), *notes)
+    return messages.refusal(ran, limit.to_judge(ran), (), *notes)
+
+
+def _advice(step: Step, ran: StepPlan) -> list[str]:
+    segmented = step.segments.as_sections if len(ran.options) == 1 else None
+    return messages.offload_advice(ran.peak, step.limit, segmented or ran)
 
 
 def _cause(step: Step) -> str:

@@ -46,7 +46,7 @@ class Growth:
                 outline = memory.outline(offered, self.ratio)
                 if not grows_outside:
                     outline = _with_gaps_of(outline, memory.outline(offered))
-                if (plan := limit.applied_to(solver.lowest(outline))).fits:
+                if (plan := limit.applied_to(solver.lowest(limit.with_host(outline)))).fits:
                     break
             return plan
         return None

@@ -12,6 +12,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
+from ..eager.invocation import find
 from ..graph import FASTEST, LEAN, LEANEST, LOWEST, Caps, Code, CompiledGraph
 from ..segments.failures import CannotCompile
 from ..segments.forecast import Forecast
@@ -90,6 +93,7 @@ def choose(graph: TracedGraph, step: Step, args: Sequence[Any], sizes: dict[Any,
         return Choice(Layout.UNCOMPILED)
     lowest = min(unfit, key=lambda choice: choice.plan.peak if choice.plan else 0)
     assert lowest.plan is not None
+    step.segments.as_sections = next((each.plan for each in unfit if each.layout is Layout.SECTIONS), None)
     at_best = graph.uncompiled.at_best(sizes, are_freed=bool(step.freed))
     is_hopeful = _alone(step, GraphCall(graph.whole), at_best, limit=lowest.plan.limit).fits
     return Choice(Layout.UNCOMPILED, lowest.plan) if is_hopeful and graph.uncompiled.has_blocks else lowest
@@ -190,8 +194,10 @@ class _Proposals:
             may_be_lower = sections and (self.freed_bytes or whole.failure)
             if may_be_lower and not self.step.run.has_no_compiler(self.step):
                 yield from (self._sections, self._tight_sections)
+            if sections:
+                yield self._sections_under_hooks
             return
-        yield from (self._foretold_sections, self._sections)
+        yield from (self._foretold_sections, self._sections, self._sections_under_hooks)
         if self._may_loop(sections):
             yield from (self._whole, self._tight_sections)
         else:
@@ -212,8 +218,10 @@ class _Proposals:
         return step.has_room_for(PLENTIFUL * sum(peaks[graph] for graph in sections.graphs))
 
     def _prefers(self, sections: Sections) -> bool:
-        """A whole graph holds all of its gradients until its backward ends."""
+        """A whole graph holds all of its gradients until its backward ends, and can offload nothing."""
         limit, freed = self.step.limit, self.freed_bytes
+        if limit.host.nbytes:
+            return True
         if freed and limit.known is not None and not limit.is_ample_for(freed):
             return True
         if freed and limit.known is None and freed > sections.output_bytes(self.sizes):
@@ -249,7 +257,7 @@ class _Proposals:
         step.recording.notice([self.args[place] for place in graph.trained])
         if step.run.models.refreshed().device != step.recording.device:
             return False
-        step.limit = step.run.limit()
+        step.limit = replace(step.run.limit(), host=step.limit.host)
         return True
 
     def _precedent(self, layout: Layout, calls: list[Call], forecast: Forecast) -> Precedent:
@@ -276,12 +284,14 @@ class _Proposals:
         """At dynamic sizes, so that a new length costs a solve and not a step on the lowest plans."""
         step, sections = self.step, self.graph.sections
         assert sections is not None
-        if not self.graph.kept.has_dynamic_shapes or step.limit.budget.lowest or not self._may_foretell():
+        if not self.graph.kept.has_dynamic_shapes or step.limit.budget.lowest or watching.offloading_hooks():
+            return None
+        if not self._may_foretell():
             return None
         if not (calls := self._calls_of_sections(but_for_the_loss=True)):
             return None
         forecast = self._forecast_of_sections()
-        outline = forecast.outline([call.from_menu() for call in calls])
+        outline = step.limit.with_host(forecast.outline([call.from_menu() for call in calls]))
         chosen = solver.choose(outline, step.limit.to_plan_for(outline))
         if not solver.is_quick_enough(chosen):
             return None
@@ -302,8 +312,20 @@ class _Proposals:
                 else offer.lowest()
             )
 
-        plan = solver.lowest(outline) if self.step.limit.budget.lowest else solver.each_on(outline, first)
+        if self.step.limit.budget.lowest:
+            plan = solver.lowest(outline)
+        else:
+            plan = solver.with_most_offloaded(solver.each_on(outline, first))
         return Choice(Layout.SECTIONS, self._limited(plan), plan.remaking)
+
+    def _sections_under_hooks(self) -> Choice | None:
+        """Only running shows what the user's hooks take off the device, so it comes with no plan."""
+        if not watching.offloading_hooks() or not (lean := self._sections()):
+            return None
+        assert lean.plan is not None
+        taken = tuple(replace(segment, is_taken=True) for segment in lean.plan.outline.segments)
+        at_best = replace(lean.plan, outline=replace(lean.plan.outline, segments=taken), remaking=None)
+        return Choice(Layout.SECTIONS) if at_best.offloading({}).fits else None
 
     def _tight_sections(self) -> Choice | None:
         """With tiles, or with outputs that are made again. It compiles only what may fit."""
@@ -319,7 +341,7 @@ class _Proposals:
 
     def _outline_of_sections(self) -> Outline | None:
         calls = self._calls_of_sections()
-        return self._forecast_of_sections().outline(calls) if calls else None
+        return self.step.limit.with_host(self._forecast_of_sections().outline(calls)) if calls else None
 
     def _calls_of_sections(self, but_for_the_loss: bool = False) -> list[Call]:
         """A first plan shows whether each has a backward, and compiles. Empty if there is no compiler."""
@@ -349,4 +371,8 @@ class _Proposals:
         return limit.applied_to(plan) if self.is_all or limit.known is not None else plan
 
     def _state(self) -> int:
-        return state_of(self.step, self.graph.whole, self.args)
+        """The user's hooks may give the backward a copy of each input, and a whole graph asks for all at once."""
+        copied = find(Tensor, self.args) if watching.offloading_hooks() else []
+        return state_of(self.step, self.graph.whole, self.args) + sum(
+            map(self.step.recording.bytes_of, copied)
+        )

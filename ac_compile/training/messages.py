@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -11,13 +12,16 @@ from ..errors import BudgetError, budget_error
 from ..graph import Code
 from ..plan import NOTHING, Plan, TensorInfo, format_bytes, together
 from ..segments.failures import Failure
-from ..step import StepPlan, Uncompiled
+from ..step import Limit, StepPlan, Uncompiled, verdict
+
+ROOMY_HOST = 1.1
+"""Advice leaves room for rounding, and for pages that are partly filled."""
 
 
 def plans_of(ran: StepPlan) -> list[Plan]:
-    """One for each code. Sections whose outputs are made again are one plan, as none stands alone."""
+    """One for each code. Sections that are offloaded or made again are one plan, as none stands alone."""
     codes = [option.way for option in ran.options if isinstance(option.way, Code)]
-    if ran.remaking or not codes:
+    if ran.remaking or ran.host or not codes:
         return [_as_one(ran)] if ran.options else []
     plans = []
     for code, count in Counter(codes).items():
@@ -38,9 +42,23 @@ def refusal(ran: StepPlan, limit: int, eager_tensors: Iterable[TensorInfo], *mor
     )
     notes = (ran.remaking.note(),) if ran.remaking else [note] * (own.peak != ran.peak)
     at_peak = (*own.at_peak, *(each for code in earlier for each in code.plan.saved), *eager_tensors)
+    more_notes += (ran.offload_note(),) * (ran.host > 0)
     return budget_error(
         replace(own, peak=ran.peak, budget=limit, at_peak=at_peak, notes=(*own.notes, *notes, *more_notes))
     )
+
+
+def offload_advice(floor: int, limit: Limit, segmented: StepPlan) -> list[str]:
+    """`segmented` is the refused step as blocks, however its lowest plan ran."""
+    if len(segmented.options) <= 2:
+        return []
+    offloaded = verdict.if_offloaded(segmented)
+    if not limit.is_gained_by(offloaded, floor):
+        return []
+    size = format_bytes(math.ceil(ROOMY_HOST * offloaded.host)).replace(" ", "")
+    return [
+        f'with offload="{size}" of host memory, the lowest peak would be about {format_bytes(offloaded.peak)}'
+    ]
 
 
 class Warner:
@@ -101,7 +119,7 @@ def _as_one(ran: StepPlan) -> Plan:
     at_peak = *(tensor for code in earlier for tensor in code.plan.saved), *own.at_peak
     plan = together(plans, ran.peak, ran.seconds / fastest if fastest else 1.0, at_peak)
     notes = *plan.notes, *_uncompiled_notes(ran), *([ran.remaking.note()] if ran.remaking else [])
-    return replace(plan, budget=ran.limit, notes=notes)
+    return replace(plan, budget=ran.limit, notes=(*notes, *[ran.offload_note()] * (ran.host > 0)))
 
 
 def _uncompiled_notes(ran: StepPlan) -> list[str]:

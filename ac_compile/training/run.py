@@ -28,6 +28,7 @@ from ..step.history import HEADROOM
 from ..watch import Footprint, Gradients, Pending, Recording, Shares, Twins, reachable, watching
 from . import ranks
 from .free_memory import Forecaster, is_out_of_memory
+from .hosts import Hosts
 from .inputs import Inputs, Tokens
 from .judge import Judge
 from .largest import Largest
@@ -54,12 +55,14 @@ class Run:
         is_module: bool,
         compiles: bool,
         largest: Largest | None = None,
+        offload: int = 0,
     ) -> None:
         self.outside, self.summarizer, self._largest = Outside(), Summarizer(), largest
         self.models, self.budget, self.judge = models, budget, Judge(models, on_miss)
         self.shares: dict[Hashable, Shares] = {}
         """What the tape has shown of each kind of uncompiled block."""
         self.twins = Twins()
+        self._hosts = Hosts(offload)
         self._is_module, self._compiles = is_module, compiles
         self._histories: dict[Hashable, History] = {}
         self._open: list[Step] = []
@@ -130,10 +133,11 @@ class Run:
             return self.summarizer.summary()
 
     def limit(self) -> Limit:
+        host = self._hosts.host_of(self.models.device)
         if self._forecaster is None:
-            return Limit(self.budget)
+            return Limit(self.budget, host=host)
         allowance = self._forecaster.allowance(self.models.device, self.models.trained())
-        return Limit(self.budget, allowance.limit, allowance.safe, allowance.budget)
+        return Limit(self.budget, allowance.limit, allowance.safe, allowance.budget, host)
 
     def has_no_compiler(self, step: Step) -> bool:
         return not self._compiles or any(failure.is_the_machines for failure in step.failures)
@@ -204,7 +208,9 @@ class Run:
         step.freed, step.hooked = freed, self._gradients.hooked(trained)
         step.reserved = sum(parameter.nbytes for parameter in trained if id(parameter) not in freed)
         step.tokens, step.growth = Tokens.of(args, kwargs), growth
-        step.holding = Holding(is_on=limit.known is not None and not (precedents or self.repeats_every_block))
+        step.pool = self._hosts.pool_of(models.device)
+        may_hold = not (precedents or self.repeats_every_block or step.pool)
+        step.holding = Holding(is_on=limit.known is not None and may_hold)
         if not precedents and tracing is Tracing.USUAL:
             self._trace_less(step)
         if step.tracing in _WITH_BLOCKS_APART or step.may_cut_blocks_out:
@@ -260,10 +266,12 @@ class Run:
             if step.is_watched:
                 stack.callback(snapshot.on_copy.reset, snapshot.on_copy.set(step.recording.note_copy))
                 stack.enter_context(snapshot.watched)
+                stack.callback(step.offloading.end_forward)
                 snapshot.unseal_all()
             result = step.recording.watcher.watching(forward) if step.is_watched else forward()
         self._compiles = not self.has_no_compiler(step)
         self.twins.end_step()
+        self._hosts.warn_of_refusal()
         # The last to meet a cause is the smallest part.
         for failure in {failure.cause: failure for failure in step.failures}.values():
             self.judge.warner.of_failure(failure)
@@ -313,7 +321,7 @@ class Run:
 
 
 def _is_stale(precedent: Precedent, limit: Limit | None) -> bool:
-    if precedent.solved is None:
+    if precedent.solved is None or (limit and limit.has_lost_host_memory(precedent.plan)):
         return True
     pairs = zip(precedent.calls, precedent.plan.options, strict=True)
     if not all(call.kind.is_current(option.way) for call, option in pairs if call.is_compiled):

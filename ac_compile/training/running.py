@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,10 @@ def run_graph(
         gc.collect()
     step.make_room(code.cost.peak + state)
     on_rerun = partial(step.run.judge.check_rerun, weakref.ref(step), len(step.segments.calls))
-    results = run(code) if run else graph.run(code, args, on_rerun)
+    with nullcontext() if run else step.saving() as saves:
+        results = run(code) if run else graph.run(code, args, on_rerun)
+    if saves:
+        step.offloading.note_graph(saves, args, results)
     trained = [args[place] for place in graph.trained]
     graph.trained_bytes = graph.trained_bytes or list(map(recording.bytes_of, trained))
     parameters = zip(map(id, trained), graph.trained_bytes, strict=True)

@@ -9,13 +9,16 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from ..graph import Code
+from ..offload import HostPool
 from ..plan import Plan
 from ..segments.failures import Failure
 from ..segments.forecast import Forecast
@@ -24,6 +27,7 @@ from ..step import Call, History, Limit, Memory, Precedent, Remaking, StepPlan, 
 from ..watch import Original, Pending, Place, Recording
 from .inputs import Tokens
 from .largest import Growth
+from .offloading import Offloading, Saves
 
 if TYPE_CHECKING:
     from .forward import Forward
@@ -70,6 +74,8 @@ class Segments:
     layouts: list[tuple[Any, Any]] = field(default_factory=list)
     """Each traced graph, with its layout."""
     remaking: Remaking | None = None
+    offloaded: dict[int, bool] = field(default_factory=dict)
+    """By their places, those whose saved tensors are on the host, and whether the step waited for that."""
     held_by_graphs: int = 0
     dropped_by_blocks: int = 0
     """The recording counts what a repeated block would have saved."""
@@ -79,6 +85,8 @@ class Segments:
     events_of_forecast: int = 0
     compiled_floor: StepPlan | None = None
     """If it ran uncompiled because no plan fits."""
+    as_sections: StepPlan | None = None
+    """If they were tried, and did not fit."""
 
     # Of the blocks that Python called.
     block_calls: Counter[Any] = field(default_factory=Counter)
@@ -141,6 +149,7 @@ class Step:
     reserved: int = 0
     """For what may lie beside any segment's backward, if no precedent shows it: gradients and results."""
     holding: Holding = field(default_factory=lambda: Holding(False))
+    pool: HostPool | None = None
     thread: int = field(default_factory=threading.get_ident)
 
     segments: Segments = field(default_factory=Segments)
@@ -159,6 +168,10 @@ class Step:
     backward: int | None = None
     """The id of the one that has begun, until it ends."""
 
+    @cached_property
+    def offloading(self) -> Offloading:
+        return Offloading(self.recording, self.segments, self.pool)
+
     @property
     def held(self) -> int:
         """For the backward, so far."""
@@ -171,10 +184,20 @@ class Step:
 
     def expect(self, call: Call) -> list[Precedent]:
         """Before each segment. Returns the precedents that still hold."""
+        if not self.offloading.before_segment():
+            self.precedents = []  # They count on the host.
         place, held = len(self.segments.calls), self.held
         matching = [each for each in self.precedents if each.expects(place, call, held)]
         self.precedents = tightest(matching, place)
         return self.precedents
+
+    def saving(self) -> AbstractContextManager[Saves | None]:
+        """Around a segment that `expect` has been told of. With no precedent it takes the least memory."""
+        options = [each.plan.options[len(self.segments.calls)] for each in self.precedents]
+        is_wanted = not options or any(option.host for option in options)
+        return self.offloading.segment(
+            is_wanted, waits=not options or any(option.waits for option in options)
+        )
 
     def end_holding(self) -> None:
         """From now on the blocks that it was holding for are repeated."""

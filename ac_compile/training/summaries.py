@@ -35,6 +35,10 @@ class Summary:
     """Those whose forward runs again in the backward."""
     partly_repeated: int
     tiled: int
+    offloaded: int
+    """Those that keep their saved tensors on the host."""
+    host: int
+    """The bytes that they take there."""
     uncompiled: dict[str, str]
     """What runs uncompiled, each with the reason."""
     time_over_checkpointing: float
@@ -42,6 +46,7 @@ class Summary:
 
     def __str__(self) -> str:
         counts = {"repeated": self.repeated, "partly repeated": self.partly_repeated, "tiled": self.tiled}
+        counts[f"offloaded to {format_bytes(self.host)} of host memory"] = self.offloaded
         done = ", ".join(f"{count} {word}" for word, count in counts.items() if count) or "none repeated"
         budget = "" if self.budget is None else f" of a budget of {format_bytes(self.budget)}"
         lines = [
@@ -93,6 +98,8 @@ class Summarizer:
             repeated=repeated,
             partly_repeated=sum(each > NEGLIGIBLE_SLOWDOWN for each in slowdowns) - repeated,
             tiled=sum(isinstance(option.way, Code) and bool(option.way.plan.tiled) for _, option in parts),
+            offloaded=sum(option.host > 0 for option in ran.options),
+            host=ran.host,
             uncompiled=uncompiled | self.failures,
             time_over_checkpointing=ran.seconds / checkpointed if checkpointed else 1.0,
         )

@@ -131,7 +131,8 @@ def _way(step: Step, is_kept: bool) -> Uncompiled:
 def _inside_block(step: Step) -> Iterator[None]:
     step.is_in_block = True
     try:
-        yield
+        with step.saving():
+            yield
     finally:
         step.is_in_block = False
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -36,7 +37,11 @@ class Place(NamedTuple):
     original: Place | None = None
     """If it was only tallied, the call whose figures it has."""
     excess: int = 0
-    """Beyond those, if it turned out to be no twin."""
+    """Beyond those, if it turned out to be no twin. For a graph, beyond its plan."""
+
+    movable: int | None = None
+    is_taken: bool = False
+    """As a `Segment` has them, if what it saves was followed."""
 
     @property
     def saved(self) -> int:
@@ -113,7 +118,7 @@ class Footprint:
             own = slice(place.start, place.stop)
             highest = int(kept[own].max())
             if call.is_compiled:
-                segments.append(call.as_segment(highest, gap))
+                segments.append(call.as_segment(highest + place.excess, gap))
             elif place.span is None and place.original is None:
                 segments.append(Segment(Fixed(Option(0, 0)), highest, gap))
             else:
@@ -131,7 +136,7 @@ class Footprint:
                     ),
                 )
                 segments.append(Segment(offer, around, gap))
-        return Outline(tuple(segments), before)
+        return Outline(tuple(map(partial(_with_movable, growth), segments, self.places)), before)
 
     def _most_saved(self) -> dict[Hashable, int]:
         """If equal blocks save different amounts, data or chance decides, and next time any may save most."""
@@ -140,3 +145,8 @@ class Footprint:
             if place.likeness is not None:
                 found[place.likeness] = max(found.get(place.likeness, 0), place.saved)
         return found
+
+
+def _with_movable(growth: float, segment: Segment, place: Place) -> Segment:
+    movable = None if place.movable is None else math.floor(growth * place.movable)
+    return replace(segment, movable=movable, is_taken=place.is_taken)

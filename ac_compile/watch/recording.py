@@ -106,7 +106,7 @@ class Recording:
 
     def __init__(self, device: torch.device, notice: Callable[[list[Tensor]], None] = lambda _: None) -> None:
         """`notice` is shown the trained parameters as they are used."""
-        self.device, self.notice, self._allocated = device, notice, profile_of(device).allocated
+        self.device, self.notice, self.allocated = device, notice, profile_of(device).allocated
         self.watcher = watching.Watcher(self._prepare, self._operator)
         self.before_operator: Callable[..., None] | None = None
         # The first event is the start of the step, and so the end of its backward.
@@ -201,8 +201,8 @@ class Recording:
     def note_copy(self, storage: torch.UntypedStorage) -> None:
         """Of what a repeat reads, as that is overwritten."""
         if storage.device == self.device:
-            self.copied += self._allocated(storage.nbytes())
-            self._hold(self._allocated(storage.nbytes()), "a copy for a repeat", is_kept=True)
+            self.copied += self.allocated(storage.nbytes())
+            self._hold(self.allocated(storage.nbytes()), "a copy for a repeat", is_kept=True)
 
     def leave(self, returned: Any, kept: Any) -> None:
         """Ends a forward. `kept` is whatever outlives it besides its result."""
@@ -222,7 +222,7 @@ class Recording:
         self.live_at_end = self.live
 
     def bytes_of(self, tensor: Tensor) -> int:
-        return sum(self._allocated(part.numel() * part.element_size()) for part in self._parts([tensor]))
+        return sum(self.allocated(part.numel() * part.element_size()) for part in self._parts([tensor]))
 
     def has_made(self, tensor: Tensor) -> bool:
         return bool(self._allocations_of([tensor]))
@@ -274,6 +274,8 @@ class Recording:
         # An eager checkpoint runs its region again in the backward, and then keeps all of it.
         if kind == "function" and watching.inside_reentrant_checkpoint():
             event.repeated += made
+        elif sources and watching.offloading_hooks():  # Its backward gets copies of what it has saved.
+            event.repeated += max(sum(map(self.bytes_of, inputs)), made) if made else 0
         elif watching.has_saved_tensor_hooks() and not (self.tape_log and watching.saves_to_tape()):
             event.repeated = last.repeated + made
         if self.tape_log:
@@ -329,7 +331,7 @@ class Recording:
             storage = part.untyped_storage()
             if (key := id(storage)) not in self.allocations and all(storage is not each for each in old):
                 reference = weakref.ref(storage, partial(_release, weakref.ref(self), key))
-                nbytes = self._allocated(storage.nbytes())
+                nbytes = self.allocated(storage.nbytes())
                 self.allocations[key] = Allocation(
                     now, nbytes, is_eager, reference, maker, (part.shape, part.dtype)
                 )

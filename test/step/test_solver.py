@@ -8,7 +8,7 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 from properties import quick
 
-from ac_compile.step import Fixed, Option, Outline, Remaking, Room, Segment, StepPlan, solver
+from ac_compile.step import Fixed, Host, Option, Outline, Remaking, Room, Segment, StepPlan, solver
 
 sizes = st.integers(0, 20)
 options = st.builds(lambda held, more, time: Option(held + more, held, time), sizes, sizes, st.integers(1, 9))
@@ -51,6 +51,40 @@ def test_a_segment_may_take_all_of_its_room(outline, limit, data):
         room, chosen = plan.room_for([place]), list(plan.options)
         chosen[place] = Option(*(size if size > 1 else 0 for size in room))
         assert played_peak(outline, chosen) <= limit
+
+
+def played_with_offload(outline, chosen):
+    """A segment's tensors leave as the next but one begins, or the next if the step waits for them."""
+    held, heights = [], [outline.before]
+    for place, (segment, option) in enumerate(zip(outline.segments, chosen, strict=True)):
+        for earlier, left in enumerate(chosen[:place]):
+            held[earlier] -= left.host * (earlier + 2 - left.waits == place)
+        heights.append(sum(held) + segment.around + option.peak)
+        held.append(option.held)
+        heights.append(sum(held) + segment.after)
+    return max(heights)
+
+
+@seed(2)
+@quick(300)
+@given(
+    outlines, st.integers(20, 90), st.builds(Host, st.integers(1, 60), st.integers(1, 4), st.integers(1, 20))
+)
+def test_it_finds_the_least_time_with_any_number_of_first_segments_offloaded(outline, limit, host):
+    outline = Outline(tuple(replace(each, movable=0) for each in outline.segments), outline.before, host)
+    waits = [each for count in range(len(outline.segments)) for each in product((False, True), repeat=count)]
+    plans = [
+        StepPlan(outline, each).offloading(dict(enumerate(w)))
+        for each in every_choice(outline)
+        for w in waits
+    ]
+    within = [each for each in plans if played_with_offload(outline, each.options) <= limit]
+    fitting = [each for each in within if sum(host.taken_by(o.host) for o in each.options) <= host.nbytes]
+    plan = solver.solve(outline, limit)
+    assert plan.peak == played_with_offload(outline, plan.options) and plan.fits == bool(fitting)
+    assert plan.host <= host.nbytes
+    if fitting:
+        assert plan.seconds == pytest.approx(min(each.seconds for each in fitting))
 
 
 class Compiling(Fixed):
@@ -115,6 +149,17 @@ def test_outputs_are_made_again_only_as_far_as_the_limit_asks():
     assert slots == [35, 15, 5]
     assert not StepPlan(outline, (Option(30, 10),) * 40, Remaking(range(40), 16), 200).fits
     assert not solver.solve(outline, 50).fits
+
+
+def test_what_is_copied_depends_on_what_the_link_can_hide():
+    def chosen(nbytes, speed):
+        outline = replace(stack_of(Fixed(KEEP, HALF, DROP), 20, movable=0), host=Host(nbytes, 1, speed))
+        return [(option.held, option.host) for option in solver.solve(outline, 25).options]
+
+    assert chosen(1000, 100.0) == [(10, 10)] * 18 + [(10, 0)] * 2
+    assert chosen(1000, 8.0)[:10] == [(5, 5)] * 10
+    assert chosen(1000, 0.01)[:19] == [(1, 1)] * 5 + [(1, 0)] * 14
+    assert sum(host for _, host in chosen(60, 100.0)) in range(55, 61)
 
 
 def test_a_thousand_segments_get_a_plan_that_uses_the_limit():

@@ -11,6 +11,7 @@ SCENARIOS = [
     "deep_ddp",
     "fsdp",
     "fsdp_with_large_weights",
+    "offloaded",
     "tensor_parallel",
     "function_over_ddp",
     "function_over_fsdp",

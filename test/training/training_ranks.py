@@ -130,6 +130,17 @@ def fsdp():
     return check(Stack(), sharded, [(1024, 900), (1024, 1024), (1024, 1024)])
 
 
+def offloaded():
+    """Below what the blocks' inputs alone take."""
+    options = {"offload": "64MiB", "share": 0.07}
+    with ac_compile.record_plans() as plans:
+        check(Stack(depth=30), sharded, [(1024, 900), (1024, 1024)], **options)
+        spread = lambda model, prepare: DistributedDataParallel(prepare(model), find_unused_parameters=True)  # noqa: E731
+        figures = check(Stack(depth=30), spread, [(1024, 768)] * 2, **options)
+    assert all(any("on the host" in note for note in plan.notes) for plan in plans)
+    return figures
+
+
 class Stepping(nn.Module):
     """Calls a function that closes over the model, as a trainer's `compute_loss` does."""
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -65,20 +66,27 @@ class View(NamedTuple):
         return tensor
 
 
-def _flat(storage: UntypedStorage, start: int, count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Operators run past every mode and subclass."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def flat(storage: UntypedStorage, start: int, count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
     return View(dtype, start, (count,), (1,), False, False).on(storage)
 
 
 def copy_bytes(storage: UntypedStorage, start: int, end: int) -> UntypedStorage:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return _flat(storage, start, end - start).clone().untyped_storage()
+    with unseen():
+        return flat(storage, start, end - start).clone().untyped_storage()
 
 
 def lazy_clone(storage: UntypedStorage) -> UntypedStorage | None:
     """Shares its memory until either is written. None if the allocator does not allow that."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with unseen():
         try:
-            return torch._lazy_clone(_flat(storage, 0, 0)).untyped_storage()
+            return torch._lazy_clone(flat(storage, 0, 0)).untyped_storage()
         except RuntimeError:
             return None
 
@@ -90,13 +98,13 @@ def end_copy_on_write(storage: UntypedStorage) -> None:
 
 def address_of(storage: UntypedStorage) -> int:
     """Unlike `data_ptr`, it does not count as a write."""
-    return torch._C._data_address(_flat(storage, 0, 0))
+    return torch._C._data_address(flat(storage, 0, 0))
 
 
 def sum_of_words(storage: UntypedStorage) -> tuple[int, ...]:
     words, rest = divmod(storage.nbytes(), 8)
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return int(_flat(storage, 0, words, torch.int64).sum()), *_flat(storage, 8 * words, rest).tolist()
+    with unseen():
+        return int(flat(storage, 0, words, torch.int64).sum()), *flat(storage, 8 * words, rest).tolist()
 
 
 def uninitialized(view: View, device: torch.device) -> Tensor:
@@ -128,7 +136,7 @@ def detached(tensor: Tensor) -> Tensor:
 def _detach_unseen(tensor: Tensor) -> Tensor:
     if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
         return tensor.detach()
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # `unseen` takes twice as long.
         return tensor.detach()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -11,8 +11,12 @@ import torch
 from torch._guards import TracingContext
 from torch.utils.checkpoint import CheckpointFunction
 
+from ... import offload
 from ...eager import dispatch, saved
 from ...lasting import WhileNeeded
+
+_RECOMPUTING = "checkpoint", "remat", "recompute"
+"""In the names of modules whose saved-tensor hooks run a region again."""
 
 
 class Watcher(dispatch.DispatchMode):
@@ -78,8 +82,23 @@ def next_node_number() -> int:
 
 
 def has_saved_tensor_hooks() -> bool:
-    """True inside an eager checkpoint."""
-    return dispatch.saved_tensor_hooks() is not None
+    """True inside an eager checkpoint. Those that we install for offload change nothing that is saved."""
+    return dispatch.saved_tensor_hooks() is not None and not offload.saves_for_offload()
+
+
+def offloading_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The user's, if they give each tensor back by itself. A checkpoint's make a whole region's again."""
+    hooks = dispatch.saved_tensor_hooks()
+    if hooks is None or saves_to_tape() or offload.saves_for_offload():
+        return None
+    home = getattr(hooks[1], "__module__", None) or ""
+    return None if any(word in home for word in _RECOMPUTING) else hooks
+
+
+def kept_without_hooks(results: Sequence[Any]) -> list[torch.Tensor]:
+    """By a compiled graph: what a custom Function in it stores on `ctx`."""
+    nodes = {getattr(result, "grad_fn", None) for result in results}
+    return [tensor for node in nodes for tensor in getattr(node, "_tensors_no_vc_check", ())]
 
 
 def saves_to_tape() -> bool:
@@ -90,13 +109,13 @@ def saves_to_tape() -> bool:
 @WhileNeeded
 @contextmanager
 def allowing_transforms() -> Iterator[None]:
-    """torch.func refuses to start under saved-tensor hooks. The tape's step aside for it."""
+    """torch.func refuses to start under saved-tensor hooks. Ours step aside for it."""
     forbid = torch.autograd.graph.disable_saved_tensors_hooks
 
     @contextmanager
     def step_aside(message: str) -> Iterator[None]:
         lifted = []
-        while saves_to_tape():
+        while saves_to_tape() or offload.saves_for_offload():
             lifted.append(dispatch.saved_tensor_hooks())
             torch._C._autograd._pop_saved_tensors_default_hooks()
         try:
