@@ -5,12 +5,14 @@ python scripts/bench_explain.py [PART ...]
 commands: the time and memory of three real questions. here: this machine's CPU, against the allocator.
 libraries: the same with bitsandbytes, PEFT, DDP and FSDP, and for deep models.
 rehearsed: a GPU that is not there, against a rehearsal. longest: the same for an 8B Llama at 512K tokens.
+offload: the jobs for which others have published figures, with one technique more in each row.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -34,10 +36,29 @@ LLAMA_8B = {
     "max_position_embeddings": 2**20,
 }
 WIDER = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
-CONFIGS = {"8b.json": LLAMA_8B, "70b.json": LLAMA_8B | WIDER}
+NARROWER = {
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 24,
+}
+NARROWER["tie_word_embeddings"] = True
+CONFIGS = {"8b.json": LLAMA_8B, "70b.json": LLAMA_8B | WIDER, "3b.json": LLAMA_8B | NARROWER}
 QLORA = "8b.json --dtype bf16 --lora 16 --quantize nf4 --seq 8k --device 4090"
 LONGEST = "8b.json --dtype bf16 --lora 16 --seq 512k --device h100"
 MOST_SECONDS = {QLORA: 25, "70b.json --dtype bf16 --gpus 16 --seq 8k --device h100": 40, LONGEST: 25}
+LONG = "8b.json --dtype bf16 --lora 32 --quantize nf4 --device 4090"
+FULL = "3b.json --dtype bf16 --batch 2 --seq 4096 --device a100"
+IN_BACKWARD = f"{FULL} --optimizer-in-backward --memory 23.8GiB"  # 2 GiB of that are kept free.
+# Each with the most GiB in all, and the most slowdown, that count as no regression.
+OFFLOAD_JOBS = {
+    f"{LONG} --seq 78475": (21.5, math.inf),
+    f"{LONG} --seq 78475 --offload 64GiB": (21.5, 1.15),
+    f"{LONG} --seq 200k --offload 64GiB": (21.5, 1.45),
+    f"{FULL} --budget min": (24.9, 1.27),
+    IN_BACKWARD: (21.8, 1.3),
+    f"{IN_BACKWARD} --offload 64GiB": (21.8, 1.2),
+}
 
 
 def plan(words: str, folder: Path) -> tuple[dict, float, float]:
@@ -61,6 +82,23 @@ def commands(folder: Path) -> list[bool]:
         report, seconds, mib = plan(words, folder)
         print(f"| `{words}` | {report['fits']} | {report['total'] / 2**30:.1f} | {seconds:.0f} | {mib:.0f} |")
         met.append(report["fits"] and seconds <= most and mib <= MOST_MIB)
+    return met
+
+
+def offload(folder: Path) -> list[bool]:
+    print(
+        "| `ac-compile plan` | total, GiB | host, GiB | slowdown | longest | seconds |"
+        + "\n"
+        + "|---" * 6
+        + "|"
+    )
+    met = []
+    for words, (most_gib, most_slowdown) in OFFLOAD_JOBS.items():
+        report, seconds, _ = plan(words, folder)
+        total, host, slowdown = report["total"] / 2**30, report["host"] / 2**30, report["slowdown"]
+        figures = f"{total:.2f} | {host:.1f} | {slowdown:.2f} | {report['longest_seq']} | {seconds:.0f}"
+        print(f"| `{words}` | {figures} |", flush=True)
+        met.append(report["fits"] and total <= most_gib and slowdown <= most_slowdown and seconds <= 25)
     return met
 
 
@@ -152,7 +190,7 @@ def longest(folder: Path) -> list[bool]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (commands, here, libraries, rehearsed, longest)}
+    parts = {part.__name__: part for part in (commands, offload, here, libraries, rehearsed, longest)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     options, met = parser.parse_args(), []
@@ -160,7 +198,7 @@ def main() -> None:
         parser.error(f"no such part: {', '.join(unknown)}. Choose from {', '.join(parts)}.")
     os.environ["OMP_NUM_THREADS"] = "1"
     for name in options.parts or parts:
-        if name != "commands":
+        if name not in ("commands", "offload"):
             print(f"\n| {name}, MiB | our floor | `compile` | counted | error |" + "\n" + "|---" * 5 + "|")
         with tempfile.TemporaryDirectory() as folder:
             met += parts[name](Path(folder))

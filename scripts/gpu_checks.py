@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 import ac_compile
+from ac_compile.offload import HostPool
+from ac_compile.offload.links import Piece
 from ac_compile.testing import measure_peak
 
 Figures = dict[str, Any]
@@ -117,6 +119,26 @@ def of_a_function(setting: Setting) -> Figures:
     return job.compared(
         ac_compile.compile(preference, budget, compiler=setting.compiler), job.step(preference)
     )
+
+
+def offloaded(setting: Setting) -> Figures:
+    """The link is timed alone, with the pages and the copies that a step uses."""
+    job = Job(models.llama(layers=6, batch=4), setting)
+    expected, budget = job.step(job.model), measure_peak(job.step, job.model) // 2
+    run = ac_compile.compile(job.model, budget, compiler=setting.compiler, offload="8GiB")
+    figures, summary = job.compared(run, expected), ac_compile.summary(run)
+    assert summary.offloaded, "nothing was offloaded"
+    nbytes = (1024 if setting.is_gpu else 16) * MIB
+    storage = torch.empty(nbytes, dtype=torch.uint8, device=setting.device).untyped_storage()
+    pool = HostPool(64 * 1024 * MIB, storage.device)
+    pieces = [
+        Piece(storage, at * pool.host.page, page, 0, pool.host.page)
+        for at, page in enumerate(pool.take(nbytes))
+    ]
+    for name, to_host in (("to the host", True), ("back", False)):
+        seconds = min(setting.seconds(lambda way=to_host: pool.link.copy(pieces, way)()) for _ in range(3))
+        figures[f"GB/s {name}"] = round(nbytes / seconds / 1e9, 1)
+    return figures | {"GB/s planned for": pool.host.speed / 1e9, "host MiB": round(summary.host / MIB)}
 
 
 def on_one_rank(setting: Setting) -> Figures:

@@ -47,6 +47,7 @@ BUDGETS_AND_PEAKS: Checks = {
     "compile, in bytes, under a cap": partial(checks.under_a_cap, is_auto=False),
     'compile, "auto", under a cap': partial(checks.under_a_cap, is_auto=True),
     "a function's budget": partial(checks.of_a_function),
+    "offload, and the link's speed": partial(checks.offloaded),
     "one rank of DDP": partial(checks.on_one_rank),
     **{
         f"peak of {n}": partial(checks.against_the_allocator, name=n)
@@ -65,6 +66,7 @@ NOT_YET_ON_A_GPU = [
     "training/test_training_auto.py",
     "training/test_training_functions.py",
     "training/test_training_graphs.py",
+    "training/test_training_offload.py",
     "training/test_training_outputs.py",
     "training/test_training_transformers.py",
     "tiling/test_tiled_loops.py",

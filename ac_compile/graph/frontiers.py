@@ -76,7 +76,9 @@ class Frontiers:
         if is_guarded := isinstance(cover, Reach) and cover is not Reach.CALL:
             span.guard()
         plan = self.describe(pick, span, limits, is_guarded)
-        return pick, Code(plan, pick.cost, pick.cost, is_last_resort=not asked.admit(pick.cost), has_backward=True)
+        return pick, Code(
+            plan, pick.cost, pick.cost, is_last_resort=not asked.admit(pick.cost), has_backward=True
+        )
 
     def totals_at(self, pick: Pick, tags: Tags, caps: Caps) -> Totals | None:
         """Of the same ops in the same order at other sizes. None if they are lifted in another way there."""

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..eager import dispatch, saved, snapshot, tensors
+from ..offload import saves_for_offload
 
 
 def keeping_inputs(
@@ -47,7 +48,7 @@ class _Packer:
         self._outer = dispatch.saved_tensor_hooks()
         self._packed: dict[int, _PackedOnce] = {}
         # A snapshot would hold what those hooks mean to free, and CUDA graphs manage such memory themselves.
-        are_left_alone = self._outer is not None or has_cuda_graphs
+        are_left_alone = (self._outer is not None and not saves_for_offload()) or has_cuda_graphs
         computed = (arg for arg in args if getattr(arg, "grad_fn", None)) if are_left_alone else ()
         self._activations = {id(p.untyped_storage()) for arg in computed for p in tensors.plain_parts(arg)}
 

@@ -2,8 +2,8 @@
 
 A storage moves only while nothing but snapshots holds it. So no weight is ever copied, nothing can write to
 it on the way, and it can be emptied and filled again under all of its views. A `Link` copies bytes, a
-`HostPool` has the pages that they go to, and a `Transfer` is one segment's storages. Nothing here decides what
-is worth moving.
+`HostPool` has the pages that they go to, and a `Transfer` is one segment's storages. Nothing here decides
+what is worth moving.
 """
 
 from .hooks import saves_for_offload, saving

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import logging
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -110,6 +112,20 @@ def _tracing_afresh() -> Iterator[None]:
         uncached(),
     ):
         yield
+
+
+@contextmanager
+def without_dynamos_warnings() -> Iterator[None]:
+    """They are about running what is traced, and nothing runs here."""
+    logger = logging.getLogger("torch._dynamo")
+    level = logger.level
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch\.")
+        logger.setLevel(logging.ERROR if level == logging.WARNING else level)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
 
 
 def no_backward() -> NoReturn:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from . import experts
 from .capture import Example
 from .checks import require_count, require_one_of
 
@@ -55,13 +56,16 @@ class Tuning:
     def words(self) -> list[str]:
         return [word for word in (self.quantize, self.lora and f"LoRA rank {self.lora}") if word]
 
-    def notes(self) -> list[str]:
+    def notes(self, step: Example) -> list[str]:
         frozen = "quantized weights are frozen, so only the others are trained here: add LoRA to adapt them"
         outliers = (
             "load the model with llm_int8_threshold=0 to get this plan: looking for outliers breaks the "
             "graph at every layer, so that only gradient checkpointing applies"
         )
-        return [frozen] * bool(self.quantize and not self.lora) + [outliers] * (self.quantize == "int8")
+        found = [frozen] * bool(self.quantize and not self.lora) + [outliers] * (self.quantize == "int8")
+        for model in step.modules() if self != Tuning() else ():
+            found += experts.notes(model, self.quantize, bool(self.lora))
+        return found
 
 
 def adapted(step: Example, tuning: Tuning) -> Example:
@@ -79,7 +83,9 @@ def adapted(step: Example, tuning: Tuning) -> Example:
     body = [place for place, layer in layers.items() if layer not in heads]
     if not body and not tuning.targets:
         raise ValueError(f"{step.name} has no linear layer but a head, so leave {tuning.words()[0]} out.")
-    targeted = _targeted(layers, tuning.targets) if tuning.targets else body
+    mixtures = [model for model in twin.modules() if tuning.lora and experts.target_names(model)]
+    also_known = {name for model in mixtures for name in experts.target_names(model)}
+    targeted = _targeted(layers, tuning.targets, also_known) if tuning.targets else body
     for module in twin.modules() if tuning.lora else ():
         module.requires_grad_(False)
     made: dict[nn.Module, nn.Module] = {}
@@ -89,6 +95,8 @@ def adapted(step: Example, tuning: Tuning) -> Example:
             if tuning.lora and (owner, path) in targeted:
                 made[layer] = _Adapted(made[layer], *_features(layer), tuning.lora)
         owner.set_submodule(path, made[layer])
+    for model in mixtures:
+        experts.adapt(model, tuning.targets, tuning.lora or 0)
     return twin
 
 
@@ -116,12 +124,13 @@ def _linear_layers(step: Example) -> tuple[dict[tuple[nn.Module, str], nn.Module
 
 
 def _targeted(
-    layers: Iterable[tuple[nn.Module, str]], targets: tuple[str, ...]
+    layers: Iterable[tuple[nn.Module, str]], targets: tuple[str, ...], also_known: set[str]
 ) -> list[tuple[nn.Module, str]]:
     """As in PEFT, a target is the end of a layer's path."""
     found = []
     for target in targets:
-        if not (matches := [place for place in layers if f".{place[1]}".endswith(f".{target}")]):
+        matches = [place for place in layers if f".{place[1]}".endswith(f".{target}")]
+        if not matches and target.rpartition(".")[2] not in also_known:
             names = [*dict.fromkeys(path.rpartition(".")[2] for _, path in layers)]
             raise ValueError(
                 f"The LoRA target {target!r} matches no linear layer. Use {ALL_LINEAR}, or some of "

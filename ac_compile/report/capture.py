@@ -119,19 +119,25 @@ class Captured:
 
 
 def capture(
-    step: Example, hardware: Hardware, has_budget: bool, use: Callable[[Captured], T], progress: Progress
+    step: Example,
+    hardware: Hardware,
+    has_budget: bool,
+    least_shared: int,
+    use: Callable[[Captured], T],
+    progress: Progress,
 ) -> T:
-    """What `use` makes of the step. It is called inside the trace."""
+    """What `use` makes of the step. It is called inside the trace. `least_shared` is `is_deep`'s."""
     progress("tracing the forward")
     with ExitStack() as stack:
         for module in step.modules():
             stack.enter_context(tracing.uncompiled(module))
             stack.enter_context(layers_in_sight(module, has_budget))
         moved = stack.enter_context(_moved(step, hardware.traced_on))
-        tracer = _Tracer(moved, hardware, use, progress)
+        tracer = _Tracer(moved, hardware, least_shared, use, progress)
         if tracer.cpu_stands_in:
             stack.enter_context(tracing.autocasting_for_cuda(dtype := tracing.cuda_autocast()))
             tracer.notes = (f"the CPU's autocast to {dtype} stands in for CUDA's",) if dtype else ()
+        stack.enter_context(tracing.without_dynamos_warnings())
         with suppress(NotRepeated):
             return tracer.trace_shortened()
         try:
@@ -142,9 +148,15 @@ def capture(
 
 class _Tracer:
     def __init__(
-        self, step: Example, hardware: Hardware, use: Callable[[Captured], Any], progress: Progress
+        self,
+        step: Example,
+        hardware: Hardware,
+        least_shared: int,
+        use: Callable[[Captured], Any],
+        progress: Progress,
     ) -> None:
         self.step, self.hardware, self.use, self.progress = step, hardware, use, progress
+        self._least_shared = least_shared
         self.notes: tuple[str, ...] = ()
         self._held = step.model_tensors()
         self._blocks = stacked_in(step.modules())
@@ -196,7 +208,11 @@ class _Tracer:
         data = _distinct([*weights, *self.step.input_tensors(), *used])[len(weights) :]
         unused = set(map(id, [*self.step.model_tensors(), *data])) - set(map(id, used))
         differentiated = [x for x in (*weights, *data) if x.requires_grad and id(x) not in unused]
-        parts = Parts(module, inputs, weights, self.hardware, self._shortened)
+        # A text's step does not call the encoder of images.
+        called = [
+            each for each in self._shortened if not unused.issuperset(map(id, each.modules.parameters()))
+        ]
+        parts = Parts(module, inputs, weights, self.hardware, called, self._least_shared)
         whole = (lambda: None) if parts.is_deep else parts.whole
         return self.use(Captured(whole, parts.cut, weights, data, differentiated, self._blocks, self.notes))
 

@@ -85,7 +85,12 @@ def _plan(options: argparse.Namespace) -> Report:
         if options.autocast:
             stack.enter_context(torch.autocast(question.hardware.traced_on.type, options.autocast))
         found = study(adapted(subject.step, tuning), question, progress)
-    notes = *found.plan.notes, *subject.notes, *tuning.notes(), *_optimizer_notes(found, options.optimizer)
+    notes = (
+        *found.plan.notes,
+        *subject.notes,
+        *tuning.notes(subject.step),
+        *_optimizer_notes(found, options.optimizer),
+    )
     title = titled(subject.name, *subject.words, *tuning.words(), *parallel.words())
     return Report(replace(found, plan=replace(found.plan, notes=notes)), title)
 

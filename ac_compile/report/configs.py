@@ -55,6 +55,11 @@ def quantization_of(config: Any) -> tuple[Tuning, list[str]]:
     if fields.get("load_in_8bit") or fields.get("_load_in_8bit"):
         return Tuning(quantize="int8"), []
     method, bits = fields.get("quant_method"), fields.get("bits")
+    if method == "mxfp4":
+        return Tuning(), [
+            "the config's mxfp4 weights are counted unpacked, as they are in training: Transformers has no "
+            "backward for them, and trains such a model only with Mxfp4Config(dequantize=True)"
+        ]
     if nearest := "nf4" if bits == 4 else "int8" if bits == 8 else None:
         return Tuning(quantize=nearest), [
             f"the config's {bits}-bit {method!r} weights are counted as {nearest}"

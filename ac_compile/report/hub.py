@@ -18,8 +18,8 @@ LONGEST_DEFAULT_SEQ = 2048  # A config may allow 128K, which few mean to train a
 MOST_TOKENS = 2**24
 """In a step. That is some thirty times what a GPU has held."""
 # For a config that names no head, the first task that its model has is taken.
-TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION", "SEQUENCE_CLASSIFICATION",
-         "TOKEN_CLASSIFICATION")  # fmt: skip
+TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "IMAGE_CLASSIFICATION",
+         "SEQUENCE_CLASSIFICATION", "TOKEN_CLASSIFICATION")  # fmt: skip
 
 
 class LossOf(nn.Module):
@@ -51,7 +51,9 @@ def from_transformers(spec: str, wanted: Wanted) -> Subject:
     except Exception as error:
         raise ValueError(f"{kind.__name__} cannot be built from {spec!r}: {one_line(error)}") from error
     inputs, size = (
-        _images(config, batch, wanted, dtype) if "IMAGE" in task else _text(config, task, batch, wanted)
+        _images(config, batch, wanted, dtype)
+        if task == "IMAGE_CLASSIFICATION"
+        else _text(config, task, batch, wanted)
     )
     step, words = (
         Example.of(LossOf(model), (), inputs),
@@ -122,3 +124,9 @@ def _positions(config: Any) -> int | None:
 def _notes(config: Any, wanted: Wanted) -> Iterator[str]:
     if wanted.seq and (positions := _positions(config)) and wanted.seq > positions:
         yield f"--seq {wanted.seq} is more than the {positions} positions in the config"
+    if config.get_text_config() is not config and not config.is_encoder_decoder:
+        yield (
+            "the batch is text alone, so the encoders of images and sound have their weights and optimizer "
+            "state counted, but not their activations or gradients. For those, plan a function that "
+            "returns the model and a real batch"
+        )

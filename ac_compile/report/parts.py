@@ -19,6 +19,7 @@ from ..segments import cutting, outputs
 from ..segments.blocks import traced_stacks
 from ..segments.forecast import Link, links_of, without_backward
 from ..segments.sections import is_deep
+from ..segments.tied import tied_weights
 from . import _torch as tracing
 from .layers import Layers, NotRepeated, Place, places_of
 from .stages import Part, Stage
@@ -32,16 +33,19 @@ class Parts:
         weights: Sequence[Tensor],
         hardware: Hardware,
         shortened: Sequence[Layers],
+        least_shared: int,
     ) -> None:
         self._module, self._inputs, self._hardware = module, inputs, hardware
         self._weights = set(map(id, weights))
+        cutting.seal_frozen_weights(module)
         self._sections = cutting.sections_of(module, traced_stacks())
         returned = leaves(module.graph.output_node().args)
+        tied = tied_weights(self._sections)
         self._links, self._doubled = (
-            links_of(self._sections, returned, partial(self._bytes, scale)) for scale in (1, 2)
+            links_of(self._sections, returned, partial(self._bytes, scale), tied=tied) for scale in (1, 2)
         )
         self._places = places_of(self._sections, self._links, shortened)
-        self.is_deep = is_deep([self._sections[place.like] for place in self._places])
+        self.is_deep = is_deep([self._sections[place.like] for place in self._places], least_shared)
         if shortened and not self.is_deep:
             raise NotRepeated
 
@@ -76,8 +80,11 @@ class Parts:
             def link(links: Sequence[Link]) -> Link:
                 like = links[place.like]
                 passing = max(like.passing, links[place.own].passing)
-                handed_on, idle = like.handed_on * can_run_twice, like.handed_on * is_output_idle
-                return replace(like, passing=passing, handed_on=handed_on, idle=idle, state=state)
+                handed_on, idle = like.handed_on * can_run_twice, like.idle * is_output_idle
+                copied = max(each.copied for each in links) if place is self._places[-2] else 0
+                return replace(
+                    like, passing=passing, copied=copied, handed_on=handed_on, idle=idle, state=state
+                )
 
             plainly = without_backward(section, partial(self._bytes, 1))
             return Stage(part, place.block, link(self._links), link(self._doubled), plainly)

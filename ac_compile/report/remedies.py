@@ -1,4 +1,4 @@
-"""What would make a step fit that does not. Each is worked out from the plans that have been found already."""
+"""What would make a step fit that does not. Each is worked out from the plans that are known already."""
 
 from __future__ import annotations
 

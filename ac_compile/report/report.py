@@ -67,7 +67,7 @@ def explain(
         offload=parse_offload(offload),
     )
     found = study(adapted(step, tuning), question)
-    plan = replace(found.plan, notes=(*found.plan.notes, *tuning.notes()))
+    plan = replace(found.plan, notes=(*found.plan.notes, *tuning.notes(step)))
     return Report(replace(found, plan=plan), titled(step.name, *tuning.words(), *parallel.words()))
 
 

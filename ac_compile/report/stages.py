@@ -171,6 +171,9 @@ class Stages:
             link = replace(link, handed_on=0, idle=0) if is_sharded else link
             links.append(replace(link, forward_share=stage.part.forward_share) if stage.part else link)
         if is_sharded and len(links) > 1:
+            # Its graphs are called apart, so autograd may add a tied weight's shares out of place.
+            # `copied` is two of those.
+            links[0] = replace(links[0], passing=links[0].passing + links[-2].copied // 2)
             more = round(AROUND_A_SHARDED_HEAD * scale * self.stages[-2].plainly.held)
             links[-1] = replace(links[-1], passing=links[-1].passing + more)
         return links

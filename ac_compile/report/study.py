@@ -13,6 +13,7 @@ from ..cost.hardware import Hardware
 from ..graph import Reach
 from ..offload import host_for
 from ..plan import Plan
+from ..segments import sections
 from ..segments.forecast import gradients_after
 from ..step import StepPlan
 from . import remedies, rivals
@@ -25,6 +26,8 @@ from .skyline import Skyline, Traffic, skyline, traffic
 from .stages import OneGraph, Stages, cost_of
 from .tensors import Row, describe
 
+LEAST_SHARED_FOR_MIN = 1000
+"""Of Dynamo's nodes, or about sixteen Llama layers."""
 MOST_SECONDS = 10**6
 """Of one graph, by the estimate. The planner counts picoseconds in 64 bits."""
 
@@ -122,12 +125,20 @@ def study(step: Example, question: Question, progress: Progress = lambda _: None
 
     hardware, cpu = question.hardware, torch.device("cpu")
     try:
-        return capture(step, hardware, bool(question.budget) or question.fills_device, plan, progress)
+        has_budget = bool(question.budget) or question.fills_device
+        return capture(step, hardware, has_budget, _least_shared(question), plan, progress)
     except ValueError:
         if hardware.is_present or hardware.traced_on == cpu or step.device() != cpu:
             raise
     # Some of its tensors could not be moved to the GPU that stood in, as when a function closes over them.
     return study(step, replace(question, hardware=replace(hardware, traced_on=cpu)), progress)
+
+
+def _least_shared(question: Question) -> int:
+    """The whole graph goes lower than sections, so for "min" it is planned as long as that is quick."""
+    parallel = question.parallel
+    is_cut_anyway = question.offload or parallel.shards > 1 or parallel.optimizer_in_backward
+    return LEAST_SHARED_FOR_MIN if question.budget.lowest and not is_cut_anyway else sections.LEAST_SHARED
 
 
 class _Planning:
@@ -142,12 +153,20 @@ class _Planning:
             host_for(question.offload, self.hardware.profile),
         )
         self.cut = Stages(stages, parallel, sharding, host) if (stages := captured.cut()) else None
-        # FSDP's hooks end a graph at each block. Only sections offload, or let go of their gradients early.
-        is_cut = parallel.shards > 1 or question.offload or parallel.optimizer_in_backward
-        whole = None if self.cut and is_cut else captured.whole()
+        whole = None if self._prefers_sections() else captured.whole()
         chosen = OneGraph(whole, parallel, sharding) if whole else self.cut
         assert chosen is not None
         self.stages = chosen
+
+    def _prefers_sections(self) -> bool:
+        """FSDP's hooks end a graph at each block. Only sections offload, or drop their gradients early."""
+        question = self.question
+        if self.cut is None:
+            return False
+        if question.parallel.shards > 1 or question.parallel.optimizer_in_backward:
+            return True
+        limit = self._within_room(question.budget.nbytes)
+        return bool(question.offload) and not question.budget.lowest and fits(self.cut.lowest.peak, limit)
 
     def run(self, progress: Progress) -> Study:
         progress("planning")

@@ -42,9 +42,9 @@ def verdict(study: Study) -> list[str]:
 def _remedies(study: Study) -> list[str]:
     found = study.remedies
     ways = [
-        found.offload and f"with {_shortly(found.offload)} of offload",
-        found.gpus and f"on {found.gpus} of these under FSDP",
-        found.card and f"on one {found.card}",
+        f"with {_shortly(found.offload)} of offload" if found.offload else "",
+        f"on {found.gpus} of these under FSDP" if found.gpus else "",
+        f"on one {found.card}" if found.card else "",
     ]
     return [f"As it is, it would fit {', or '.join(filter(None, ways))}."] if any(ways) else []
 

@@ -37,6 +37,8 @@ class Link:
     """The inputs that it is the last reader of, less its outputs."""
     idle: int = 0
     """As a `Segment` has it."""
+    copied: int = 0
+    """What is there for a moment between the next section's backward and its own."""
     state: int = 0
     """What is kept so that it can run again."""
     forward_share: float = Segment.forward_share
@@ -53,10 +55,12 @@ def links_of(
     returned: Collection[fx.Node],
     bytes_of: Measure,
     freed: Collection[fx.Node] = (),
+    tied: Collection[fx.Node] = (),
 ) -> list[Link]:
-    """`freed` has the inputs whose gradients do not stay.
+    """`freed` has the inputs whose gradients do not stay, and `tied` those whose are summed in place.
 
-    Whoever knows that a section cannot run twice has to clear its `handed_on`.
+    Whoever knows that a section cannot run twice has to clear its `handed_on`, and its `idle` if it may hold
+    its own outputs.
     """
 
     def size(nodes: Collection[fx.Node], only_gradients: bool = False) -> int:
@@ -67,7 +71,7 @@ def links_of(
     for at, section in enumerate(sections):
         for node in section.inputs:
             readers.setdefault(node, []).append(at)
-    left, passing = [0] * len(sections), [0] * len(sections)
+    left, passing, copied = ([0] * len(sections) for _ in range(3))
     for node, places in readers.items():
         made, gradient = born.get(node, -1), size([node], only_gradients=True)
         if node in returned:
@@ -76,8 +80,13 @@ def links_of(
         if made < 0 and len(places) == 1:
             left[places[0]] += 0 if node in freed else gradient
             continue
-        # Autograd may add a second reader's share out of place.
-        for at in (*range(made + 1, places[-1]), *places[:-1]) if gradient else ():
+        for at in range(made + 1, places[-1]):
+            passing[at] += gradient
+        if node in tied:
+            # The copy is made as the last reader's backward ends, beside all of its gradients.
+            copied[places[-1] - 1] += gradient + size(sections[places[-1]].inputs, only_gradients=True)
+            continue
+        for at in places[:-1]:  # Autograd may add a second reader's share out of place.
             passing[at] += gradient
 
     def handed_on(at: int, section: Section) -> int:
@@ -85,8 +94,18 @@ def links_of(
             return 0
         return size([output]) if output not in returned and section.makes_its_outputs else 0
 
+    def idle(section: Section) -> int:
+        """With one way for a gradient to arrive, its backward comes after that of whatever saved this."""
+        trained = [node for node in section.outputs if size([node], only_gradients=True)]
+        if len(trained) != 1 or len(readers[trained[0]]) != 1 or trained[0] in returned:
+            return 0
+        return size(trained) if section.makes_its_outputs else 0
+
     movable = _movable(sections, returned, bytes_of)
-    return [Link(left[at], passing[at], handed_on(at, each), movable[at]) for at, each in enumerate(sections)]
+    return [
+        Link(left[at], passing[at], handed_on(at, each), movable[at], idle(each), copied[at])
+        for at, each in enumerate(sections)
+    ]
 
 
 def _movable(sections: Sequence[Section], returned: Collection[fx.Node], bytes_of: Measure) -> list[int]:
@@ -130,11 +149,12 @@ def outline_of(
     segments = []
     for link, offer, gradients in zip(links, offers, finished, strict=True):
         around = base + link.passing + gradients
+        after = max(around, base + link.copied + gradients)
         segments.append(
             Segment(
                 offer,
                 around,
-                around,
+                after,
                 link.handed_on,
                 link.forward_share,
                 movable=link.movable,

@@ -23,6 +23,7 @@ from ._torch.cutting import Section
 from ._torch.kept import Kept
 from .forecast import SLACK, Forecast, Link, links_of, sizes_of, without_backward
 from .graphs import PlannedGraph, Role
+from .tied import copy_first_share, tied_weights
 
 LEAST_SHARED = 600
 """Of Dynamo's nodes, or about nine Llama layers. Sections have several plans each, so fewer save no wait."""
@@ -30,7 +31,7 @@ LEAST_SHARED_IF_DYNAMIC = 150
 """A whole graph is planned anew for each range of sizes, where a section's few plans serve them all."""
 
 
-def is_deep(sections: Sequence[Section], least: int = LEAST_SHARED) -> bool:
+def is_deep(sections: Sequence[Section], least: int) -> bool:
     """Whether most of the graph need not be compiled, as it equals other sections."""
     total = sum(len(section.nodes) for section in sections)
     if total < least:
@@ -58,6 +59,7 @@ class Sections:
                 own_name = section.block or f"a part of {name}"
                 forms[section.form] = PlannedGraph(own, setup, True, role, own_name, bool(section.block))
         self.graphs = [forms[section.form] for section in sections]
+        self._tied = tied_weights(sections)
         last_readers = {node: section for section in sections for node in section.inputs}
         self._finished: dict[Section, list[fx.Node]] = {section: [] for section in sections}
         for node in last_readers.keys() - set(kept.outputs):
@@ -67,8 +69,10 @@ class Sections:
         """`call` runs the section at a place."""
         values = dict(zip(self._inputs, args, strict=True))
         for place, section in enumerate(self.sections):
-            made = self.laid_out(place, call(place, [values[node] for node in section.inputs]))
-            values.update(zip(section.outputs, made, strict=True))
+            made = call(place, [values[node] for node in section.inputs])
+            for node in (node for node, last_reader in self._tied.items() if last_reader == place):
+                copy_first_share(values[node], made)
+            values.update(zip(section.outputs, self.laid_out(place, made), strict=True))
             del made
             for node in self._finished[section]:
                 del values[node]
@@ -85,10 +89,12 @@ class Sections:
         """Among this section's inputs."""
         return self.sections[place].inputs.index(self.sections[place - 1].outputs[0])
 
-    def forecast(self, args: Sequence[Any], sizes: dict[Any, int], freed: Collection[int]) -> Forecast:
-        """`freed` has the ids of the parameters whose gradients do not stay."""
+    def forecast(
+        self, args: Sequence[Any], sizes: dict[Any, int], freed: Collection[int], is_under_a_mode: bool
+    ) -> Forecast:
+        """`freed` has the ids of the parameters whose gradients do not stay. Modes add out of place."""
         nodes = {node for node, arg in zip(self._inputs, args, strict=True) if id(arg) in freed}
-        return Forecast(partial(self._links_at, nodes), sizes, SLACK)
+        return Forecast(partial(self._links_at, nodes, {} if is_under_a_mode else self._tied), sizes, SLACK)
 
     def gradient_bytes(self, sizes: dict[Any, int]) -> int:
         return sum(sizes_of(self._inputs, self.kept.measure_at(sizes), only_gradients=True))
@@ -106,16 +112,19 @@ class Sections:
     def _has_cuda_graphs(self) -> bool:
         return calling.uses_cuda_graphs(self._setup.options)
 
-    def _links_at(self, freed: set[fx.Node], sizes: dict[Any, int]) -> tuple[list[Link], list[Option]]:
+    def _links_at(
+        self, freed: set[fx.Node], tied: dict[fx.Node, int], sizes: dict[Any, int]
+    ) -> tuple[list[Link], list[Option]]:
         bytes_of = self.kept.measure_at(sizes)
-        links, plainly = links_of(self.sections, self.kept.outputs, bytes_of, freed), []
+        in_place = [node for node, last_reader in tied.items() if not self.graphs[last_reader].failure]
+        links, plainly = links_of(self.sections, self.kept.outputs, bytes_of, freed, in_place), []
         for place, (graph, section) in enumerate(zip(self.graphs, self.sections, strict=True)):
             state = [
                 *graph.kept_for_second_run(graph.kept.inputs),
                 *[torch.get_rng_state()] * graph.is_random,
             ]
             handed_on = links[place].handed_on if self.can_be_remade(place) and not graph.failure else 0
-            idle = 0 if graph.may_hold_outputs or self._has_cuda_graphs else links[place].handed_on
+            idle = 0 if graph.may_hold_outputs or self._has_cuda_graphs else links[place].idle
             links[place] = replace(
                 links[place], handed_on=handed_on, idle=idle, state=sum(map(bytes_of, state))
             )

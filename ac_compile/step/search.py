@@ -1,8 +1,8 @@
 """The quickest choice among known options, by dynamic programming over the segments in order.
 
-Only the first segments of a step are offloaded, since theirs are the tensors that can stay away longest. So two
-sets of choices are carried along: those that have offloaded everything so far, which compete for the host's
-memory, and all others, which compete for the device's.
+Only the first segments of a step are offloaded, since theirs are the tensors that can stay away longest. So
+two sets of choices are carried along: those that have offloaded everything so far, which compete for the
+host's memory, and all others, which compete for the device's.
 """
 
 from __future__ import annotations
@@ -36,16 +36,17 @@ class _State(NamedTuple):
 
 def quickest(outline: Outline, menus: Menus, limit: int) -> tuple[Option, ...] | None:
     states = [_State(0, 0, 0, 0.0, None, None)] if fits(outline.before, limit) else []
-    offloaded, leaving_host = states if outline.host.nbytes else [], []
+    offloaded = states if outline.host.nbytes else []
+    last_offloaded: list[_State] = []
     for place, segment in enumerate(outline.segments):
-        menu, earlier = menus[segment.offer], [*states, *leaving_host]
+        menu, earlier = menus[segment.offer], [*states, *last_offloaded]
         extended = [state for option in menu for state in _extended(earlier, option, outline, place, limit)]
         states = _undominated(extended, attrgetter("held"), MOST_STATES)
         # What is in flight depends on the last option, so each has choices of its own.
         ways = (segment.offloaded(option, waits) for option in menu if offloaded for waits in (False, True))
         groups = [_offloaded(offloaded, way, outline, place, limit) for way in dict.fromkeys(ways)]
         offloaded = [state for group in groups for state in group]
-        leaving_host = [group[-1] for group in groups if group]
+        last_offloaded = [group[-1] for group in groups if group]
     if not states:
         return None
     options, state = [], states[-1]

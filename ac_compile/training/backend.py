@@ -87,6 +87,7 @@ def _spare_copies(step: Step, kept: Kept) -> None:
         is_plain = isinstance(value, Tensor) and tensors.is_plain(value) and not is_foreign(value)
         if is_plain and not value.requires_grad and (is_block or step.recording.has_made(value)):
             aot.mark_input(node, aot.Safety.SEALED)
+    cutting.seal_frozen_weights(kept.module)
 
 
 def _report_peak(peak: int | None, *_: object) -> NoReturn:

@@ -133,7 +133,9 @@ def section_call(sections: Sections, place: int, sizes: Caps) -> GraphCall:
 
 def forecast_of(graph: TracedGraph, layout: Layout, step: Step, args: Sequence[Any]) -> Forecast:
     if layout is Layout.SECTIONS and graph.sections:
-        return graph.sections.forecast(args, graph.kept.values(args), step.freed)
+        return graph.sections.forecast(
+            args, graph.kept.values(args), step.freed, step.recording.is_under_a_mode
+        )
     return Forecast.of_whole(state_of(step, graph.whole, args))
 
 
@@ -220,7 +222,7 @@ class _Proposals:
     def _prefers(self, sections: Sections) -> bool:
         """A whole graph holds all of its gradients until its backward ends, and can offload nothing."""
         limit, freed = self.step.limit, self.freed_bytes
-        if limit.host.nbytes:
+        if limit.host.nbytes and (sections.is_deep or not limit.budget.lowest):
             return True
         if freed and limit.known is not None and not limit.is_ample_for(freed):
             return True
@@ -362,7 +364,9 @@ class _Proposals:
 
     def _forecast_of_sections(self) -> Forecast:
         assert self.graph.sections is not None
-        forecast = self.graph.sections.forecast(self.args, self.sizes, self.step.freed)
+        forecast = self.graph.sections.forecast(
+            self.args, self.sizes, self.step.freed, self.step.recording.is_under_a_mode
+        )
         return replace(forecast, throughout=forecast.throughout + self.step.held)
 
     def _limited(self, plan: StepPlan) -> StepPlan:
@@ -371,7 +375,7 @@ class _Proposals:
         return limit.applied_to(plan) if self.is_all or limit.known is not None else plan
 
     def _state(self) -> int:
-        """The user's hooks may give the backward a copy of each input, and a whole graph asks for all at once."""
+        """The user's hooks may give the backward a copy of each input, all at once for a whole graph."""
         copied = find(Tensor, self.args) if watching.offloading_hooks() else []
         return state_of(self.step, self.graph.whole, self.args) + sum(
             map(self.step.recording.bytes_of, copied)

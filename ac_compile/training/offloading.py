@@ -1,7 +1,8 @@
 """Follows what each segment of a step saves, offloads it where the plan says so, and notes what could leave.
 
-Only running shows whether Python still holds a tensor, or whether the user's own saved-tensor hooks have taken
-it off the device. So each segment's storages are looked at as the next one begins, even if they are to stay.
+Only running shows whether Python still holds a tensor, or whether the user's own saved-tensor hooks have
+taken it off the device. So each segment's storages are looked at as the next one begins, even if they are to
+stay.
 """
 
 from __future__ import annotations

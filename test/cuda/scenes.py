@@ -130,7 +130,7 @@ class Outcome:
     """Those that ran outside Triton's kernels."""
 
 
-def train(build, attention="flash", budget="50%", entry="backend"):
+def train(build, attention="flash", budget="50%", entry="backend", **options):
     torch.compiler.reset()
     gc.collect()
     gc.freeze()  # Or each count of a peak would walk all that is loaded.
@@ -143,7 +143,7 @@ def train(build, attention="flash", budget="50%", entry="backend"):
     if entry == "backend":
         run = torch.compile(model, backend=ac_compile.backend(budget), fullgraph=True)
     else:
-        run = ac_compile.compile(model, budget)
+        run = ac_compile.compile(model, budget, **options)
 
     def step():
         run(*batch).backward()
@@ -168,6 +168,12 @@ def train(build, attention="flash", budget="50%", entry="backend"):
         list(stage.sources),
         " ".join(stage.tally.operators),
     )
+
+
+def train_with_offload(build, budget, offload="64GiB"):
+    """The outcome, and the bytes that its two steps copied to the host."""
+    with stage.offloading() as copied:
+        return train(build, "flash", budget, "compile", offload=offload), sum(copied)
 
 
 def train_without_counting_attention():

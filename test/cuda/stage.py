@@ -10,7 +10,9 @@ shares nothing with our read-back. Times, results and libraries' scratch space c
 import gc
 import warnings
 import weakref
+from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
@@ -22,9 +24,10 @@ from torch.utils import _triton
 from torch.utils._pytree import tree_leaves
 
 from ac_compile.cost import scratch
-from ac_compile.eager import tensors
+from ac_compile.eager import snapshot, tensors
 from ac_compile.inductor import loops
 from ac_compile.integrations import masks
+from ac_compile.offload import pool
 
 aten = torch.ops.aten
 GPU, BLOCK = torch.device("cuda", 0), 512
@@ -38,6 +41,7 @@ H100 = SimpleNamespace(
     regs_per_multiprocessor=2**16,
     L2_cache_size=50 * 2**20,
     warp_size=32,
+    is_integrated=False,
     gcnArchName="",
 )
 
@@ -48,7 +52,7 @@ class Tally(FakeTensorMode):
     def __init__(self):
         super().__init__(allow_non_fake_inputs=True)
         self.live = self.highest = self._depth = 0
-        self.operators, self._known = set(), weakref.WeakSet()
+        self.operators, self._known = set(), weakref.WeakKeyDictionary()
 
     def dispatch(self, func, types, args=(), kwargs=None):
         if func is torch.ops.ac_compile.repeat.default:  # Its fake kernel would skip the body.
@@ -67,12 +71,18 @@ class Tally(FakeTensorMode):
 
     def _count(self, storage):
         if storage not in self._known:
-            self._known.add(storage)
-            self._change(size := -(-storage.nbytes() // BLOCK) * BLOCK)
-            weakref.finalize(storage, self._change, -size)
+            self._known[storage] = counted = [0]
+            self._change(counted, storage.nbytes())
+            weakref.finalize(storage, self._change, counted, 0)
 
-    def _change(self, size):
-        self.live += size
+    def resize(self, storage, nbytes):
+        torch._C.StorageBase.resize_(storage, nbytes)
+        if storage in self._known:
+            self._change(self._known[storage], nbytes)
+
+    def _change(self, counted, nbytes):
+        self.live += (size := -(-nbytes // BLOCK) * BLOCK) - counted[0]
+        counted[0] = size
         self.highest = max(self.highest, self.live)
 
     def peak_of(self, step):
@@ -142,6 +152,28 @@ def build():
     masks._Recipe.pattern = lambda *_: masks.Pattern.CAUSAL  # Fake tokens cannot show that none is padding.
     warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
     config.compile_threads, config.joint_graph_constant_folding = 1, False  # Folding runs real kernels.
+
+
+@contextmanager
+def offloading():
+    """Fake tensors count as plain ones, and so can leave. Yields the bytes of each copy to the host."""
+    copied = []
+
+    def copy(pieces, to_host):
+        copied.extend([sum(piece.nbytes for piece in pieces)] * to_host)
+        return lambda: None
+
+    def is_plain(tensor, usual=tensors.is_plain):
+        return usual(tensor) or (isinstance(tensor, FakeTensor) and tensor.fake_device.type == "cuda")
+
+    with (
+        mock.patch.object(pool, "StreamLink", lambda *_: SimpleNamespace(new_page=object, copy=copy)),
+        mock.patch.object(tensors, "is_plain", is_plain),
+        mock.patch.object(snapshot, "is_plain", is_plain),
+        mock.patch.object(snapshot, "_seal_snapshots"),
+        mock.patch.object(torch.UntypedStorage, "resize_", lambda *call: tally.resize(*call), create=True),
+    ):
+        yield copied
 
 
 def _answer_for_the_driver():

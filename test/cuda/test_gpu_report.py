@@ -16,7 +16,7 @@ def report(script, folder, *arguments):
     done = subprocess.run(command, capture_output=True, text=True)
     rows = json.loads((folder / "gpu-report.json").read_text())["results"]
     table = (folder / "gpu-report.md").read_text()
-    assert len(rows) == 15 and all(f"| {row['check']} | {row['state']} |" in table for row in rows)
+    assert len(rows) == 16 and all(f"| {row['check']} | {row['state']} |" in table for row in rows)
     return done.returncode, rows
 
 

@@ -120,10 +120,21 @@ def test_the_rivals_stand_beside_us_with_the_line_of_python(tab, tmp_path):
         ("no checkpointing", "does not fit"),
         ("gradient checkpointing", "does not fit"),
         ("gradient checkpointing and a fused loss", "does not fit"),
+        ("the same with offload", "does not fit"),
         ("ac_compile", "fits"),
     ]
     assert cells[-1][1:3] == [format_bytes(report.peak), f"x{report.plan.slowdown:.2f}"]
     assert tab.inner_text("#python") == 'model = ac_compile.compile(model, "360KiB")'
+
+
+def test_the_hosts_memory_and_each_copy_are_drawn(tab, tmp_path):
+    (report := explain(*stack(layers=24), budget="700KiB", offload="1GiB")).to_html(tmp_path / "page.html")
+    tab.goto((tmp_path / "page.html").as_uri())
+    titles = tab.locator("#host .copy title").all_text_contents()
+    assert len(titles) >= 20 and sum("to the host" in each for each in titles) == len(titles) // 2
+    assert f"in use {format_bytes(report.host)}" in tab.inner_text("body") and "offload=" in tab.inner_text(
+        "#python"
+    )
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -42,7 +42,7 @@ def test_qlora_of_an_8b_fits_a_4090(plan, tmp_path):
     assert (packed + others, adapters) == (8_030_261_248, 41_943_040)  # As Meta and PEFT give them.
     assert data["weights"] == packed // 2 + 4 * packed // 64 + 2 * others + 4 * adapters + ROTARY_BYTES
     assert (code, data["gradients"], data["optimizer"]) == (0, 4 * adapters, 8 * adapters)
-    assert [rival["fits"] for rival in data["rivals"]] == [False, True, True, True]
+    assert [rival["fits"] for rival in data["rivals"]] == [False, True, True, True, True]
     assert data["longest_seq"] > 4 * 8192
 
 
@@ -65,7 +65,7 @@ def test_lora_on_an_8b_fits_one_h100_at_512k_tokens(plan, tmp_path):
     frozen, adapters = sum(a * b for a, b in matrices) + others, sum(16 * (a + b) for a, b in matrices)
     assert (data["weights"], data["gradients"]) == (2 * frozen + 4 * adapters + ROTARY_BYTES, 4 * adapters)
     assert code == 0 and data["total"] < 77.1 * GIB and "outputs are held at a time" in printed.out
-    assert [rival["fits"] for rival in data["rivals"]] == [False, False, False, True]
+    assert [rival["fits"] for rival in data["rivals"]] == [False, False, False, False, True]
 
 
 def tiny(kind, **fields):
@@ -175,7 +175,7 @@ class Checkpointed(nn.Module):
 @pytest.mark.slow
 def test_the_rivals_peaks_are_near_those_of_stock_torch_compile():
     model, (x,) = stack(batch=8 * BATCH, layers=4)
-    plain, checkpointing, fused, ours = explain(model, x, budget="min").rivals
+    plain, checkpointing, fused, _, ours = explain(model, x, budget="min").rivals
     twin = copy.deepcopy(model)
     twin.blocks = nn.ModuleList(map(Checkpointed, twin.blocks))
     for rival, compiled in (plain, torch.compile(model)), (checkpointing, torch.compile(twin)):

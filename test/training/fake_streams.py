@@ -1,4 +1,4 @@
-"""CUDA's streams, as unkind as they may be: a copy runs as late as it can, on memory that was left poisoned."""
+"""CUDA's streams, at their worst: a copy runs as late as it can, and memory is poisoned until then."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from training_kit import EXACT
+from training_kit import EXACT, Stack, train
 
 import ac_compile
 from ac_compile.testing import measure_peak
@@ -135,3 +135,26 @@ def test_a_tied_embedding_in_half_precision_takes_no_more_than_in_eager(compiler
     budget = int(share * peaks_of(prepare(theirs), ids, steps=1)[0])
     assert peaks_of(ac_compile.compile(prepare(model), budget, compiler=compiler), ids, steps=1)[0] <= budget
     torch.testing.assert_close(model.table.weight.grad, theirs.table.weight.grad, atol=0.02, rtol=0.05)
+
+
+@pytest.mark.assumption
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_shares_of_a_tied_weights_gradient_are_added_in_place(compiler, monkeypatch):
+    class Wide(Stack):
+        def __init__(self):
+            super().__init__(3)
+            self.table = nn.Embedding(2**15, 16)
+
+        def forward(self, tokens):
+            x = self.table(tokens)
+            for block in self.blocks:
+                x = block(x)
+            return F.linear(x, self.table.weight).square().mean()
+
+    monkeypatch.setattr("ac_compile.segments.sections.LEAST_SHARED", 1)
+    model, batches = Wide(), [(torch.tensor([5]),)] * 3
+    usual, expected = train(copy.deepcopy(model), batches)
+    budget = int(2.2 * model.table.weight.nbytes)
+    peaks, found = train(ac_compile.compile(model, budget, compiler=compiler, tiling=False), batches)
+    assert max(peaks) <= budget < min(usual) and ac_compile.summary(model).parts == 5
+    torch.testing.assert_close(found, expected)

@@ -116,7 +116,7 @@ def test_nothing_is_offloaded_once_it_is_known_to_fit():
 
 
 class Tangled(Stack):
-    """Its blocks save views, one storage twice over, their own outputs, and a tensor that all of them share."""
+    """Its blocks save views, one storage twice, their own outputs, and a tensor that all of them share."""
 
     def forward(self, x):
         shared, skipped, kept = x.cos() * self.blocks[0].down.bias, [], []
@@ -154,11 +154,30 @@ def test_a_write_to_a_saved_tensor_is_an_error_as_in_eager():
     model = Stack(36)
     model.blocks.insert(2, nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()))
     model.blocks.insert(3, nn.Sequential(nn.ReLU(inplace=True), nn.Linear(WIDTH, WIDTH)))
-    with pytest.raises(RuntimeError, match="modified by an in-?place operation"):
+    with pytest.raises(RuntimeError, match=r"modified by an in-?place operation"):
         copy.deepcopy(model)(rows()).backward()
     offloading(model, budget=2**30)(rows()).backward()  # On the tape, it is computed again.
-    with pytest.raises(RuntimeError, match="modified by an in-?place operation"):
+    with pytest.raises(RuntimeError, match=r"modified by an in-?place operation"):
         model(rows()).backward()
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_write_that_eager_allows_changes_no_repeat(compiler):
+    class Overwriting(Stack):
+        def forward(self, x):
+            for block in self.blocks:
+                x, earlier = block(x), x
+                earlier.detach().zero_() if earlier.requires_grad else None
+            return x.square().mean()
+
+    class Doubling(Block):
+        def forward(self, x):
+            return super().forward(2 * x) / 2
+
+    model, batches = Overwriting(0), [(rows(),)] * 3
+    model.blocks.extend(Doubling() for _ in range(6))
+    expected = train(copy.deepcopy(model), batches)[1]
+    torch.testing.assert_close(train(offloading(model, compiler, blocks=Doubling), batches)[1], expected)
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)

@@ -225,3 +225,17 @@ def test_an_input_is_copied_only_if_the_caller_can_reach_it(returns_it, compiled
 
     check_half(FrozenStem(returns_it), [(rows(),)] * 2, loss_of, share=0.3 if returns_it else 0.15)
     assert is_cut(compiled)
+
+
+def test_what_is_merged_from_a_frozen_weight_is_made_again():
+    class Merging(Block):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(WIDTH, 2**13), requires_grad=False)
+
+        def forward(self, x):
+            return x + (x @ (self.table + self.down.bias[:, None])).sin()[:, :WIDTH]
+
+    model = Stack(0)
+    model.blocks.extend(Merging() for _ in range(24))
+    check_half(model, [(rows(count=2),)] * 2, share=0.25)

@@ -132,10 +132,13 @@ def fsdp():
 
 def offloaded():
     """Below what the blocks' inputs alone take."""
+
+    def spread(model, prepare):
+        return DistributedDataParallel(prepare(model), find_unused_parameters=True)
+
     options = {"offload": "64MiB", "share": 0.07}
     with ac_compile.record_plans() as plans:
         check(Stack(depth=30), sharded, [(1024, 900), (1024, 1024)], **options)
-        spread = lambda model, prepare: DistributedDataParallel(prepare(model), find_unused_parameters=True)  # noqa: E731
         figures = check(Stack(depth=30), spread, [(1024, 768)] * 2, **options)
     assert all(any("on the host" in note for note in plan.notes) for plan in plans)
     return figures

@@ -132,6 +132,20 @@ def laid_out(value: Any, node: fx.Node) -> Any:
     return value.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
+def seal_frozen_weights(module: fx.GraphModule) -> None:
+    """Eager saves only what is cast, merged or looked up from one. To make that again, a plan would copy it.
+
+    Not in a graph that writes to its own inputs, as int8 layers do, and so can repeat little.
+    """
+    given = {node: example_of(node) for node in module.graph.find_nodes(op="placeholder")}
+    sets_data = any(_target(node) == _AFTER_SETTING_DATA for node in module.graph.nodes)
+    if sets_data or any(getattr(value, "_version", 0) for value in given.values()):
+        return
+    for node, value in given.items():
+        if isinstance(value, torch.nn.Parameter) and type(value) is FakeTensor and not value.requires_grad:
+            aot.mark_input(node, aot.Safety.SEALED)
+
+
 def _mark_private(sections: Sequence[Section], outside: Sequence[fx.Node]) -> None:
     """A plan copies an input with no gradient in case the caller changes it, but here we are the caller."""
     exposed = _storages(outside)
