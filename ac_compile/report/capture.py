@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
+from .. import second_order
 from ..cost.hardware import Hardware
 from ..integrations.huggingface import layers_in_sight
 from ..integrations.masks import drop_needless_masks
@@ -132,6 +133,8 @@ def capture(
         for module in step.modules():
             stack.enter_context(tracing.uncompiled(module))
             stack.enter_context(layers_in_sight(module, has_budget))
+        if second_order.usage_of(step.model, _all_modules(step)).takes_gradients:
+            stack.enter_context(second_order.assuming_new_leaves())
         moved = stack.enter_context(_moved(step, hardware.traced_on))
         tracer = _Tracer(moved, hardware, least_shared, use, progress)
         if tracer.cpu_stands_in:
@@ -144,6 +147,10 @@ def capture(
             return tracer.trace(moved.model, moved.args, moved.kwargs)
         except tracing.GraphBreak as cause:
             return tracer.trace_through_breaks(str(cause))
+
+
+def _all_modules(step: Example) -> list[nn.Module]:
+    return [inner for outer in step.modules() for inner in outer.modules()]
 
 
 class _Tracer:

@@ -24,6 +24,7 @@ from ..graph import AS_TAGGED, LEANEST, LOWEST, Caps, Code, CompiledGraph, Limit
 from ..graph.frontiers import Frontiers
 from ..joint import symbols
 from ..rounding import rounded
+from ..second_order import Differentiate
 from ..watch import Pending, watching
 from . import outputs
 from ._torch import dynamo
@@ -222,12 +223,20 @@ class PlannedGraph:
             return []
         return [*filter(is_copied, args), *[torch.get_rng_state()] * self.is_random]
 
-    def run(self, code: Code, args: Sequence[Any], on_rerun: Callable[[Code], None]) -> Sequence[Any]:
+    def run(
+        self,
+        code: Code,
+        args: Sequence[Any],
+        on_rerun: Callable[[Code], None],
+        run_code: Callable[..., Any],
+        differentiate: Differentiate | None,
+    ) -> Sequence[Any]:
+        """`run_code` is `code.run`, or something around it."""
         if code.detached:
             rerun = partial(self._rerun, on_rerun)
-            results = run_detaching(code.run, rerun, args, code.detached, self.is_random)
+            results = run_detaching(run_code, rerun, differentiate, args, code.detached, self.is_random)
         else:
-            results = code.run(*args)
+            results = run_code(*args)
         if watching.has_saved_tensor_hooks() and dispatch.backward_id() is None:
             earlier = self._under_hooks.get(caps := self.caps_of(args), (code, []))[1]
             self._under_hooks[caps] = code, [*filter(None, earlier), Pending(results, args)]

@@ -90,8 +90,13 @@ class Stack:
         self._boxes: list[_Box] = []
         self._dropped: Callable[[], object] = lambda: None
 
-    def run(self, run: Run, args: Sequence[Any], handed: int | None, is_random: bool) -> Tensor:
-        """The next section. `handed` is where the last one's output is among its arguments."""
+    def run(
+        self, run: Run, args: Sequence[Any], handed: int | None, is_random: bool, again: Run | None = None
+    ) -> Tensor:
+        """The next section. `handed` is where the last one's output is among its arguments.
+
+        `again` repeats it, if that is not for `run` to do.
+        """
         if self._dropped() is not None:
             warnings.warn(STILL_HELD, stacklevel=2)
         given = arguments_for_replay([self._last if at == handed else arg for at, arg in enumerate(args)])
@@ -111,7 +116,7 @@ class Stack:
         self._place += 1
         # Autograd keeps the hook, and so its list, with each tensor that it has saved.
         self._boxes, boxes[:] = list(boxes), []
-        self._last = _Output(tensors.detached(result), last, run, given, states)
+        self._last = _Output(tensors.detached(result), last, again or run, given, states)
         if self._place == self._length:
             self._last, self._boxes = None, []
         return result

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..eager import dispatch, generators, snapshot, tensors
 from ..eager.foreign import is_foreign
+from ..second_order import Derivative, Differentiate, NotKept, refusing_another_backward, with_history
 from ..watch import watching
 
 Rerun = Callable[[Sequence[Any], set[int]], Sequence[Any]]
@@ -24,10 +26,15 @@ Arguments = Callable[[], list[Any]]
 
 
 def run_detaching(
-    run: Callable[..., Any], rerun: Rerun, args: Sequence[Any], detached: frozenset[int], is_random: bool
+    run: Callable[..., Any],
+    rerun: Rerun,
+    differentiate: Differentiate | None,
+    args: Sequence[Any],
+    detached: frozenset[int],
+    is_random: bool,
 ) -> list[Any]:
     with snapshot.watched:
-        call = _SecondRun(rerun, args, sorted(detached), is_random)
+        call = _SecondRun(rerun, differentiate, args, sorted(detached), is_random)
         outputs = list(run(*args))
     nodes = [out.grad_fn for out in outputs if isinstance(out, Tensor) and not _is_among(out, args)]
     attached = _Attach.apply(call, [outputs[index] for index in call.detached], *filter(_needs_grad, args))
@@ -58,8 +65,15 @@ def is_copied(arg: Any) -> bool:
 
 
 class _SecondRun:
-    def __init__(self, rerun: Rerun, args: Sequence[Any], detached: list[int], is_random: bool) -> None:
-        self.rerun, self.detached = rerun, detached
+    def __init__(
+        self,
+        rerun: Rerun,
+        differentiate: Differentiate | None,
+        args: Sequence[Any],
+        detached: list[int],
+        is_random: bool,
+    ) -> None:
+        self.rerun, self.differentiate, self.detached = rerun, differentiate, detached
         settled = [tensors.clone_with_strides(arg) if is_copied(arg) else arg for arg in args]
         self.args: tuple[Sequence[Any], Arguments] | None = args, arguments_for_replay(settled)
         self.states = generators.states_for(args) if is_random else []
@@ -71,6 +85,12 @@ class _SecondRun:
                 "Pass retain_graph=True to the first backward."
             )
         given, as_they_were = self.args
+        if torch.is_grad_enabled() and self.differentiate:
+            sources = tuple((place,) for place, arg in enumerate(given) if _needs_grad(arg))
+            derivative = Derivative(tuple((index, False) for index in incoming), sources)
+            args = list(map(with_history, given, as_they_were()))
+            with suppress(NotKept), generators.rewound(self.states):
+                return self.differentiate(derivative, args, list(incoming.values()))
         args = [
             old.detach().requires_grad_() if _needs_grad(arg) else old
             for arg, old in zip(given, as_they_were(), strict=True)
@@ -80,7 +100,7 @@ class _SecondRun:
         self.release()
         results, sources = [outputs[index] for index in incoming], list(filter(_needs_grad, args))
         found = torch.autograd.grad(results, sources, list(incoming.values()), allow_unused=True)
-        return _Once.apply(found, *filter(_needs_grad, (*given, *incoming.values())))
+        return refusing_another_backward(found, list(filter(_needs_grad, (*given, *incoming.values()))))
 
     def release(self) -> None:
         if not dispatch.backward_retains_graph():
@@ -103,21 +123,6 @@ class _Attach(torch.autograd.Function):
             ctx.call.release()
             return (None,) * len(ctx.needs_input_grad)
         return None, None, *ctx.call.gradients(incoming)
-
-
-class _Once(torch.autograd.Function):
-    """Ties gradients to all that they depend on. Otherwise a double backward would take them as constants."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: tuple[Tensor | None, ...], *_: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "torch.compile does not support double backward, and neither does ac_compile.compile. Call the "
-            "model's own forward for the part that is differentiated twice."
-        )
 
 
 def _needs_grad(value: Any) -> bool:

@@ -19,7 +19,7 @@ from ..joint import leaves, symbols
 from ..joint.tags import permits_repeats
 from ..step import Option
 from ._torch.cutting import Section
-from ._torch.kept import Kept, example_of, saved_by_autograd
+from ._torch.kept import Kept, example_of, has_storage, saved_by_autograd
 
 Enter = Callable[[Hashable, bool], AbstractContextManager[Any]]
 """Is given what a block is known by, and whether its custom ops may be repeated. The block runs inside it."""
@@ -124,7 +124,7 @@ class _Interpreter(fx.Interpreter):
 
 def _by_storage(values: Any) -> dict[object, torch.Tensor]:
     """Leaves out expansions and sizes that depend on data, whose bytes would be too high."""
-    tensors = (x for x in leaves(list(values)) if isinstance(x, torch.Tensor) and x.layout is torch.strided)
+    tensors = filter(has_storage, leaves(list(values)))
     known = (x for x in tensors if not symbols.is_data_dependent(x.numel()))
     return {x.untyped_storage(): x for x in known if 0 not in map(symbols.expression, x.stride())}
 

@@ -16,7 +16,8 @@ _SAFE_RANGE = (torch.float32, torch.float64, torch.bfloat16)
 """Not float16: its gradients underflow unless the loss scale is applied first."""
 
 _KEEP_ZERO = (
-    """_to_copy prims.convert_element_type clone neg sum mean cumsum flip gather index _unsafe_index"""
+    """_to_copy prims.convert_element_type clone neg sum mean cumsum flip gather index _unsafe_index
+    index_select"""
 )
 _TERMS = {
     name: [set(group.split()) for group in groups]
@@ -33,6 +34,7 @@ _TERMS = {
         "masked_fill constant_pad_nd": ["self value"],
         "scatter scatter_add slice_scatter select_scatter": ["self src value"],
         "index_put _unsafe_index_put": ["self values"],
+        "index_add": ["self source"],
     }.items()
     for name in names.split()
 }

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..joint import named_arguments
-from ..joint.nodes import Slot, op_of, operands, returned_values, value_of
+from ..joint import named_arguments, symbols
+from ..joint.nodes import Slot, is_constant, op_of, operands, returned_values, value_of
 from .sizes import shape_of
 
 
@@ -33,11 +33,13 @@ class Way:
 Rule = Callable[[fx.Node], Iterable[Way]]
 RULES: dict[str, Rule] = {}
 MEAN, NO_REDUCTION = 1, 0  # Values of a loss's `reduction`.
+LEAST_EDGES = 4
+"""For each row that they gather or scatter. Every tile of a scatter fills all of those rows."""
 
 
 def ways(node: fx.Node) -> Iterable[Way]:
     if op_of(node) in RULES:
-        return RULES[op_of(node)](node)
+        return [*RULES[op_of(node)](node), *_along_edges(node)]
     return _pointwise(node) if torch.Tag.pointwise in node.target.tags else ()
 
 
@@ -194,6 +196,37 @@ def _indexing(node: fx.Node) -> Iterator[Way]:
     if is_adjacent and ("values" not in given or _rank(given["values"]) == _indexed_rank(node)):
         for dim in range(indexed[0]):
             yield Way(_named(node, "self values", dim), (dim,))
+
+
+@_rule("index_select index_add")
+def _selecting_rows(node: fx.Node) -> Iterator[Way]:
+    return _except(node, _dims(node, _rank(node)), "self source")
+
+
+def _along_edges(node: fx.Node) -> Iterator[Way]:
+    """A gather or a scatter along its index, as when messages are passed over a graph's edges."""
+    given, name = named_arguments(node), op_of(node).removeprefix("_unsafe_")
+    if name in ("index", "index_put"):
+        index, *others = given["indices"]
+        is_plain = index is not None and not others and _rank(index) == 1
+        if not is_plain or value_of(index).dtype in (torch.bool, torch.uint8):
+            return
+        dim, sliced = 0, _named(node, "indices values", 0)
+    elif name in ("index_select", "index_add", "gather", "scatter_add") and _rank(given["index"]):
+        index, (dim,) = given["index"], _dims(node, _rank(node))
+        sliced = _named(node, "src source", dim) | _named(node, "index", min(dim, _rank(index) - 1))
+    else:
+        return
+    edges, rows = value_of(index).shape[min(dim, _rank(index) - 1)], value_of(given["self"]).shape[dim]
+    if any(map(symbols.is_data_dependent, (edges, rows))):
+        return
+    if symbols.traced_value(edges) < LEAST_EDGES * symbols.traced_value(rows):
+        return
+    if name in ("index", "index_select", "gather"):
+        yield Way(sliced, (dim,))
+    elif given.get("accumulate", True) and is_constant(given["self"]) and given["self"].args[1] == 0:
+        is_broadcast = "values" in given and _rank(given["values"]) != _rank(node)
+        yield from [Way(sliced, (Whole.SUM,))] * (not is_broadcast)
 
 
 def _indexed_rank(node: fx.Node) -> int | None:

@@ -101,6 +101,8 @@ def _prepare_whole(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     if step.forward and step.forward.has_blocks_apart and step.forward.entered:
         return False
     masks.drop_needless_masks(module, inputs)
+    if step.run.derivatives.are_expected:
+        return False
     return not (step.run.budget and cutting.sections_of(module, traced_stacks()))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import second_order
 from ..eager import dispatch, generators
 from ..graph import handling_eager_checkpoints, with_own_cache
 from ..inductor import calling
@@ -88,13 +89,18 @@ class Caller:
         self._is_module, self._options = isinstance(target, nn.Module), options
         self._has_had_gradient = self._has_counter = False
         self._numbers = itertools.count(1)
+        self._usage: second_order.Usage | None = None
         self.lookout: Lookout | None = None
         run.outside.is_ruled_out = bool(find_named or options.get("fullgraph"))
         self._forget_frames()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         engines.refuse_replicas()
-        if not torch.is_grad_enabled():
+        if self._usage is None or self.run.derivatives.were_met:
+            self._expect_gradients(args, kwargs)
+        assert self._usage is not None
+        may_enable = self._usage.enables_gradients and not torch.is_inference_mode_enabled()
+        if not (torch.is_grad_enabled() or may_enable):
             return self._without_gradients(args, kwargs)
         if self.lookout:
             self.lookout.dismiss()
@@ -105,7 +111,7 @@ class Caller:
         if dispatch.backward_id() is not None and watching.has_saved_tensor_hooks():
             return self.run.unwatched(forward)
         result = self.run.step(forward, args, kwargs)
-        if not self._is_module and not self._has_had_gradient:
+        if not self._is_module and not (self._has_had_gradient or self._usage.takes_gradients):
             self._require_gradient(result)
         return result
 
@@ -118,6 +124,18 @@ class Caller:
         vars(self).pop("_entry", None)
         self._blocks = Blocks([], BlockFrames(self._options))
         self._generation = 0
+        self.run.derivatives.options = self._options
+
+    def _expect_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Such a step's graphs may run again from the same generator state, so they draw as eager does."""
+        derivatives, backend = self.run.derivatives, self._options["backend"]
+        if self._usage is None:
+            self.run.models.meet(args, kwargs)
+            self._usage = second_order.usage_of(self._target, self.run.models.modules())
+        if (self._usage.takes_gradients or derivatives.were_met) and not backend.takes_gradients:
+            backend = replace(backend, takes_gradients=True, has_eagers_random=True)
+            self._options = self._options | {"backend": backend}
+            self._forget_frames()
 
     def _without_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A reentrant checkpoint or a cached loss runs this call again with gradients, and the same seed."""
@@ -197,6 +215,12 @@ class Caller:
             cleanup.enter_context(unguarded_logs(even_empty=not self._is_module))
         if self._options["backend"].has_eagers_random:
             cleanup.enter_context(calling.eager_draws())
+        if self._options["backend"].takes_gradients:
+            cleanup.enter_context(second_order.tracing_gradients())
+            cleanup.callback(self._note_breaks, second_order.breaks_so_far())
+
+    def _note_breaks(self, since: int) -> None:
+        self.run.derivatives.breaks = second_order.lines_of_breaks(since) or self.run.derivatives.breaks
 
     def _find_blocks(self) -> None:
         models = self.run.models

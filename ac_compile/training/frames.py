@@ -21,6 +21,7 @@ from ..segments.graphs import Role
 
 Frame = Callable[..., Any]
 MODEL_FRAME, BLOCK_FRAME, LONE_FRAME = "ac_compile_model", "ac_compile_block", "ac_compile_module"
+GRADIENT_FRAME = "ac_compile_gradient"
 _ROLES = {MODEL_FRAME: Role.MODEL, BLOCK_FRAME: Role.BLOCK}
 
 
@@ -111,6 +112,8 @@ def name_of_frame(code: CodeType, entered: Block | None) -> str:
         return entered.name
     if role_of(code) is Role.MODEL:
         return "the function"
+    if _name_without_serial(code) == GRADIENT_FRAME:
+        return "the gradient of a graph"
     return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
 
 

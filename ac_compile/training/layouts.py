@@ -125,10 +125,11 @@ def first_code(step: Step, call: GraphCall, is_all_kept: bool = False) -> Code:
     return graph.extreme(LEANEST, call.sizes) if step.may_overlap else graph.lowest(call.sizes)
 
 
-def section_call(sections: Sections, place: int, sizes: Caps) -> GraphCall:
+def section_call(step: Step, sections: Sections, place: int, sizes: Caps) -> GraphCall:
     """Making an output again takes saved-tensor hooks of our own, which would hide the user's."""
     can_be_remade = sections.can_be_remade(place) and not watching.has_saved_tensor_hooks()
-    return GraphCall(sections.graphs[place], sizes, can_be_remade)
+    are_inputs_kept = step.run.derivatives.are_expected
+    return GraphCall(sections.graphs[place], sizes, can_be_remade and not are_inputs_kept)
 
 
 def forecast_of(graph: TracedGraph, layout: Layout, step: Step, args: Sequence[Any]) -> Forecast:
@@ -358,7 +359,7 @@ class _Proposals:
                 step.failures.append(error.failure)
                 if step.run.has_no_compiler(step):
                     return []
-            call = section_call(sections, place, graph.caps_at(self.sizes))
+            call = section_call(step, sections, place, graph.caps_at(self.sizes))
             calls.append(call if graph.has_backward and not graph.failure else Call(graph))
         return calls
 

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..budget import Budget
@@ -27,6 +28,7 @@ from ..step import History, Limit, Precedent, Tracing, verdict
 from ..step.history import HEADROOM
 from ..watch import Footprint, Gradients, Pending, Recording, Shares, Twins, reachable, watching
 from . import ranks
+from .derivatives import Derivatives
 from .free_memory import Forecaster, is_out_of_memory
 from .hosts import Hosts
 from .inputs import Inputs, Tokens
@@ -62,6 +64,7 @@ class Run:
         self.shares: dict[Hashable, Shares] = {}
         """What the tape has shown of each kind of uncompiled block."""
         self.twins = Twins()
+        self.derivatives = Derivatives()
         self._hosts = Hosts(offload)
         self._is_module, self._compiles = is_module, compiles
         self._histories: dict[Hashable, History] = {}
@@ -87,14 +90,21 @@ class Run:
     def repeats_every_block(self) -> bool:
         return self.models.engine is Engine.ZERO3
 
-    def step(self, forward: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def step(
+        self,
+        forward: Callable[[], Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        earlier: Step | None = None,
+    ) -> Any:
+        """The forward joins `earlier`, even from another thread, if that still awaits its backward."""
         if not self.budget:
             return self.unwatched(forward)
         # With other ranks, a refusal has to wait for the end of the forward, where they all meet.
         groups = ranks.groups_of(self.models)
         # Planning needs Dynamo's lock, and Dynamo holds it as it calls us. A second lock would deadlock.
         with dynamo.compile_lock:
-            step = self._joined() or self._begin(args, kwargs, may_refuse=not groups)
+            step = self._joined(earlier) or self._begin(args, kwargs, may_refuse=not groups)
         step.may_overlap = self._has_overlapped
         try:
             result = self._run(step, forward)
@@ -176,11 +186,11 @@ class Run:
                 self.judge.catch_up(step)
                 self._learn(step)
 
-    def _joined(self) -> Step | None:
+    def _joined(self, earlier: Step | None) -> Step | None:
         """This thread's step, if it still awaits its backward."""
         self._learn_from_ended()
         for step in self._open:
-            if not step.is_running and step.thread == threading.get_ident():
+            if not step.is_running and (step is earlier or step.thread == threading.get_ident()):
                 step.is_running = self._has_overlapped = True
                 return step
         return None
@@ -190,7 +200,7 @@ class Run:
         freed = self._freed(trained)
         # Trainers pass a function the batch's index.
         has_switches = self._is_module and len(self._histories) < MOST_KINDS
-        modes = models.modes(), bool(freed), self.tracing
+        modes = models.modes(), bool(freed), self.tracing, torch.is_grad_enabled()
         inputs = Inputs.of(args, kwargs, modes, has_switches)
         if (history := self._histories.get(inputs.kind)) is None:
             history = self._histories[inputs.kind] = History(inputs.sizes, self.tracing)
@@ -221,7 +231,7 @@ class Run:
 
     def _trace_less(self, step: Step) -> None:
         """Not inside an eager checkpoint, which runs the call again and must find it compiled as before."""
-        if self.models.is_sharded or watching.has_saved_tensor_hooks():
+        if self.models.is_sharded or self.derivatives.are_expected or watching.has_saved_tensor_hooks():
             return
         self.outside.look_at(self.models.roots, self.models.generation)
         tokens = step.tokens.grown(step.growth.ratio, step.growth.of) if step.growth else step.tokens
@@ -272,6 +282,7 @@ class Run:
         self._compiles = not self.has_no_compiler(step)
         self.twins.end_step()
         self._hosts.warn_of_refusal()
+        self.derivatives.warn_if_in_pieces(step)
         # The last to meet a cause is the smallest part.
         for failure in {failure.cause: failure for failure in step.failures}.values():
             self.judge.warner.of_failure(failure)

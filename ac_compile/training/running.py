@@ -16,7 +16,8 @@ from ..step import Call
 from ..watch import Place
 from .step import Step
 
-RunCode = Callable[[Code], Sequence[Any]]
+RunCode = Callable[..., Sequence[Any]]
+"""Is given the code, and what `Derivatives.run` gives."""
 
 
 def run_graph(
@@ -32,6 +33,7 @@ def run_graph(
     # Until the precedents part, whichever plan leaves most room.
     code = min(planned, key=lambda each: (each.cost.held, each.cost.peak), default=None)
     code = graph.ready(args, lambda: code or unplanned())
+    step.run.derivatives.require_differentiable(graph, code, args)
     if graph.failure:
         step.failures.append(graph.failure)
     state = state_of(step, graph, args)
@@ -41,7 +43,8 @@ def run_graph(
     step.make_room(code.cost.peak + state)
     on_rerun = partial(step.run.judge.check_rerun, weakref.ref(step), len(step.segments.calls))
     with nullcontext() if run else step.saving() as saves:
-        results = run(code) if run else graph.run(code, args, on_rerun)
+        plainly = partial(graph.run, code, args, on_rerun)
+        results = step.run.derivatives.run(step, graph, code, args, partial(run, code) if run else plainly)
     if saves:
         step.offloading.note_graph(saves, args, results)
     trained = [args[place] for place in graph.trained]

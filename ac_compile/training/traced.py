@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -122,13 +122,13 @@ class TracedGraph:
 
         def run_section(place: int, inputs: list[Any]) -> Sequence[Any]:
             graph = sections.graphs[place]
-            call = layouts.section_call(sections, place, graph.caps_of(inputs))
+            call = layouts.section_call(step, sections, place, graph.caps_of(inputs))
             unplanned = choice.code_at(place) or partial(layouts.first_code, step, call)
 
-            def run_in_stack(code: Code) -> Sequence[Any]:
+            def run_in_stack(code: Code, run_code: Callable[..., Any], _: object) -> Sequence[Any]:
                 handed = sections.place_of_earlier_output(place) if place > remade[0] else None
-                run = partial(_laid_out, sections, place, code)
-                return [stack.run(run, inputs, handed, graph.is_random)]
+                first, again = (partial(_laid_out, sections, place, each) for each in (run_code, code.run))
+                return [stack.run(first, inputs, handed, graph.is_random, again)]
 
             # Each is made again from the one before, so the stack ends at one that has run uncompiled.
             if place in remade and not all(
@@ -177,6 +177,8 @@ def _run_alone(step: Step | None, graph: PlannedGraph, args: Sequence[Any]) -> A
     limits = LEAN if graph.role is Role.SECTION else graph.least
     try:
         code = graph.ready(args, lambda: graph.extreme(limits, graph.caps_of(args)))
+        if step:
+            step.run.derivatives.require_differentiable(graph, code, args)
     except CannotCompile as error:
         if step:
             step.failures.append(error.failure)
@@ -184,11 +186,12 @@ def _run_alone(step: Step | None, graph: PlannedGraph, args: Sequence[Any]) -> A
     if not code.has_backward:
         return code.run(*args)
     record(code.plan)
-    return graph.run(code, args, lambda _: None)
+    run = partial(graph.run, code, args, lambda _: None)
+    return step.run.derivatives.run(step, graph, code, args, run) if step else run(code.run, None)
 
 
-def _laid_out(sections: Sections, place: int, code: Code, args: Sequence[Any]) -> Any:
-    return sections.laid_out(place, code.run(*args))[0]
+def _laid_out(sections: Sections, place: int, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+    return sections.laid_out(place, run(*args))[0]
 
 
 def _enter_block(step: Step, kind: Hashable, is_checkpointed: bool) -> AbstractContextManager[None]:

@@ -85,6 +85,9 @@ def footprint_of(
     for flow in flows:
         arriving[flow.born] += flow.nbytes * (flow.born >= 0)
     _add_gradients(growing, flows, recording)
+    if recording.has_created_graph:
+        # Autograd hands back a saved result as a new tensor, so the sum of its two gradients is not seen.
+        growing.add_sums(list(differentiated), max((flow.nbytes for flow in flows), default=0))
     for (key, nbytes), readers in parameters.items():
         staying = 0 if key in freed else sharding.kept_gradients.get(key, nbytes)
         fixed.add(readers[0], readers[-1], nbytes)
@@ -189,7 +192,7 @@ def _sums_out_of_place(flow: Flow, readers: list[int], recording: Recording) -> 
 
 def _reads_its_results(event: Event, device: torch.device) -> bool:
     """In its backward. If not, whatever saved them has let go by then."""
-    found = _probe(event.moments[0][2], device) if event.kind == "operator" else None
+    found = _probe(event.moments[0][2], device) if event.kind == "operator" and event.moments else None
     return found is None or found.saves_results
 
 

@@ -120,6 +120,8 @@ class Recording:
         self.let_go = 0
         """The bytes that were returned, and that the caller has dropped."""
         self.has_returned_loss = False
+        self.has_created_graph = False
+        """Autograd has run a backward with `create_graph=True`, during the forward."""
         self.copied = 0
         """The bytes of copies that were made for a repeat."""
         self.digest = 0
@@ -215,6 +217,11 @@ class Recording:
             if not has_loss:
                 self.returned.append(flow)
 
+    def hold_through_backward(self) -> None:
+        """As a graph's backward runs during the forward: all that is alive now lies beside it."""
+        for allocation in list(self.allocations.values()):
+            allocation.pinned_at, allocation.is_kept = allocation.pinned_at or allocation.born, True
+
     def settle(self) -> None:
         """Takes what is held now to be held for the backward."""
         self.settled = [(allocation, allocation.born) for allocation in list(self.allocations.values())]
@@ -264,6 +271,8 @@ class Recording:
         self._function = number
         is_recorded = kind == "function" or torch.is_grad_enabled()
         sources = [tensor for tensor in inputs if tensor.requires_grad] if is_recorded else []
+        if sources and kind == "operator" and dispatch.backward_id() is not None:
+            self.has_created_graph = True
         if sources and op in SCALING and not isinstance(args[1], Tensor) and self.device.type == "cpu":
             self._hold(WRAPPED_NUMBER)
         made = self._note(event, sources, results, given=inputs, maker=op)

@@ -115,12 +115,17 @@ def test_a_tiny_batch_does_not_limit_the_tiles_of_a_large_one():
     torch.testing.assert_close(found, expected)
 
 
-def test_a_double_backward_through_spared_logits_is_refused():
-    model, (x, labels) = ac_compile.compile(Classifier(), **EXACT), labelled()
-    result = model(x.requires_grad_(), labels)
-    (slope,) = torch.autograd.grad(result["logits"].sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(result["loss"] + slope.square().sum(), model.head.weight)
+def test_a_double_backward_through_detached_logits_is_eagers():
+    def gradients(model):
+        torch.manual_seed(1)
+        result = model(x, labels)
+        (slope,) = torch.autograd.grad(result["logits"].square().sum(), x, create_graph=True)
+        return torch.autograd.grad(result["loss"] + slope.square().mean(), list(model.parameters()))
+
+    model, (x, labels) = Classifier(), labelled()
+    x.requires_grad_()
+    expected = gradients(model)
+    torch.testing.assert_close(gradients(ac_compile.compile(model, **EXACT)), expected)
 
 
 @pytest.mark.parametrize("kind", [nn.Buffer, lambda value: nn.Parameter(value, requires_grad=False)])

@@ -112,6 +112,8 @@ def sections_of(module: fx.GraphModule, blocks: Collection[int]) -> list[Section
     """Empty if the graph has fewer than two of those blocks, or cannot be cut at them."""
     if dict(module.named_children()).keys() - {node.target for node in module.graph.nodes}:
         return []  # They are saved-tensor hooks.
+    if module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        return []  # It runs back through all that came before it.
     sections, placeholders = divided(module, blocks), module.graph.find_nodes(op="placeholder")
     if sum(bool(section.block) for section in sections) < 2:
         return []

@@ -21,6 +21,7 @@ from torch._dynamo.exc import InternalTorchDynamoError, RestartAnalysis, SkipFra
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
+from torch.autograd.graph import _engine_run_backward
 
 from ...graph import faithful_tracing
 from ...lasting import WhileNeeded
@@ -28,7 +29,8 @@ from ...lasting import WhileNeeded
 F = TypeVar("F", bound=Callable[..., Any])
 STEERING_ERRORS = (RestartAnalysis, SkipFrame)
 """By which a compiler tells Dynamo what to do. They are no failures."""
-_left_uncompiled: set[CodeType] = set()
+_left_uncompiled: set[CodeType] = {_engine_run_backward.__code__}
+"""A backward may run inside the forward, and its hooks are no part of the model."""
 _last_translator: list[Any] = []
 
 

@@ -6,6 +6,7 @@ import copy
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
@@ -24,7 +25,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...cost.devices import main_device, profile_of
 from ...eager import tensors
-from ...joint import Sizes, leaves
+from ...joint import Sizes, leaves, ops
 
 Measure = Callable[[Tensor], int]
 _guards_known_to_dynamo: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -41,6 +42,12 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
         if tensors.is_wrapper(tensor)
         else [tensor]
     )
+
+
+def has_storage(value: object) -> bool:
+    """Not a sparse tensor, nor one as torch.func's transforms see it."""
+    is_strided = isinstance(value, Tensor) and value.layout is torch.strided
+    return is_strided and not torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
 def saved_by_autograd(results: Iterable[Tensor], seen: set[Any]) -> list[Any]:
@@ -93,6 +100,32 @@ class Kept:
         shapes = (value.shape for value in self.inputs if isinstance(value, Tensor))
         return any(isinstance(size, torch.SymInt) for shape in shapes for size in shape)
 
+    @cached_property
+    def has_custom_functions(self) -> bool:
+        return any(ops.name_of(node.target) == "autograd_function_apply" for node in self.module.graph.nodes)
+
+    def run_as_traced(self, *args: Any) -> Any:
+        """Uncompiled. A graph that ends at a break may leave gradients switched."""
+        with torch.set_grad_enabled(self._grad_enabled):
+            return self.module.forward(*args)
+
+    def without_sizes(self, args: Sequence[Any]) -> list[Any]:
+        """With None for each number that is only some tensor's size."""
+        return [None if place in self._sizes else arg for place, arg in enumerate(args)]
+
+    def with_sizes(self, args: Sequence[Any]) -> list[Any]:
+        """The reverse."""
+        filled = list(args)
+        for place, (arg, at) in self._sizes.items():
+            filled[place] = _numbers(args[arg])[at]
+        return filled
+
+    @cached_property
+    def _sizes(self) -> dict[int, tuple[int, int]]:
+        in_tensors = _places_of_symbols([x if isinstance(x, Tensor) else None for x in self.inputs])
+        numbers = {place: x.node.expr for place, x in enumerate(self.inputs) if isinstance(x, torch.SymInt)}
+        return {place: in_tensors[symbol] for place, symbol in numbers.items() if symbol in in_tensors}
+
     def values(self, args: Sequence[Any]) -> dict[sympy.Symbol, int]:
         """What each symbol stands for in a call."""
         return {symbol: _numbers(args[arg])[at] for symbol, (arg, at) in self._places.items()}
@@ -142,7 +175,7 @@ class Kept:
             context.fakify_first_call, context.ddp_optimizer_ctx = False, None
             _guards_known_to_dynamo.setdefault(self._shape_env, len(self._shape_env.guards))
             compiling = compile_context(CompileContext(self._compile_id))
-            with compile_lock, self._modes(), self._thawed(), compiling, tracing(context):
+            with compile_lock, self.modes(), self._thawed(), compiling, tracing(context):
                 return preserve_global_state(work)(self.inputs)
 
     def late_guards(self) -> tuple[sympy.Expr, ...]:
@@ -173,7 +206,8 @@ class Kept:
         finally:
             self._shape_env.frozen = was_frozen
 
-    def _modes(self) -> ExitStack:
+    def modes(self) -> ExitStack:
+        """Those that it was traced under. They hold from this call on."""
         stack = ExitStack()
         stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
         stack.enter_context(sdpa_kernel(self._attention, set_priority=True))

@@ -1,0 +1,1 @@
+"""What this folder needs of Dynamo's and autograd's private interfaces."""

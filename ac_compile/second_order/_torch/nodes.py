@@ -1,0 +1,72 @@
+"""The autograd node of a compiled graph's call: finding it, and answering in its place."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...eager import dispatch
+
+Gradients = Sequence[Tensor | None]
+Backward = Callable[[Any, list[Tensor | None], Callable[[], Gradients]], Gradients]
+"""Is given the node, its incoming gradients, and a way to run its own backward on them."""
+
+
+def node_of(results: Sequence[Any], args: Sequence[Any]) -> tuple[Any, dict[int, tuple[int, bool]]]:
+    """Also, for each of the node's outputs, which result it is, and whether it is that result's base."""
+    earlier = {getattr(arg, "grad_fn", None) for arg in args if not isinstance(arg, torch.nn.Parameter)}
+    node, outputs = None, {}
+    for place, result in enumerate(results):
+        for value in (result._base, result) if isinstance(result, Tensor) else ():
+            maker = getattr(value, "grad_fn", None)
+            if type(maker).__name__ == "CompiledFunctionBackward" and maker not in earlier:
+                node, outputs[value.output_nr] = maker, (place, value is not result)
+    return node, outputs
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def answer_for(node: Any, backward: Backward) -> None:
+    """The engine looks these methods up on the node itself. A box lets it free gradients as it goes."""
+    reference = weakref.ref(node)
+
+    @dispatch.runs_uncompiled
+    def apply(*gradients: Tensor | None) -> Gradients:
+        own = reference()
+        return backward(own, list(gradients), partial(type(own).apply, own, *gradients))
+
+    @dispatch.runs_uncompiled
+    def apply_boxed(box: list[Tensor | None]) -> Gradients:
+        own = reference()
+        return backward(own, box, partial(type(own).apply_boxed, own, box))
+
+    node.apply, node.apply_boxed = apply, apply_boxed
+
+
+def wanted_edges(node: Any) -> dict[int, tuple[Any, int]]:
+    """By the place of its gradient among the node's results, each edge that this backward goes on along."""
+    places = [place for place, is_needed in enumerate(node.needs_input_grad) if is_needed]
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    return {place: edge for place, edge in zip(places, edges, strict=True) if _is_wanted(edge[0])}
+
+
+def leads_to(edge: tuple[Any, int], tensor: Tensor) -> bool:
+    return getattr(edge[0], "variable", None) is tensor or edge == (tensor.grad_fn, tensor.output_nr)
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It is a leaf whose gradient `autograd.grad` is to return.
+        return True

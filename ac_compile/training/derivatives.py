@@ -1,0 +1,166 @@
+"""Runs a graph so that a gradient can be taken through it with `create_graph=True`.
+
+That gradient is compiled like any other graph, and runs as one more segment of the step.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import second_order
+from ..graph import Code, with_own_cache
+from ..inductor import calling
+from ..joint import symbols
+from ..second_order import Derivative, GraphInputs, NotKept
+from ..segments import Kept, dynamo, example_of
+from ..segments.failures import CannotCompile, Failure
+from ..segments.graphs import PlannedGraph
+from .frames import GRADIENT_FRAME
+from .step import Step, current
+
+if TYPE_CHECKING:
+    from .run import Run
+
+Gradients = Sequence[Tensor | None]
+OVERWRITES = "it overwrites an input that has a gradient, and a gradient may be taken through it"
+
+
+class Derivatives:
+    """For one run."""
+
+    def __init__(self) -> None:
+        self.options: dict[str, Any] = {}
+        """Those of torch.compile."""
+        self.were_met = False
+        self.breaks: list[str] = []
+        """The lines at which Dynamo has broken the run's graphs."""
+        self._compiled: dict[tuple[Kept, Derivative], Callable[..., Gradients]] = {}
+        self._has_warned = False
+
+    @property
+    def are_expected(self) -> bool:
+        return self.options["backend"].takes_gradients
+
+    def run(
+        self, step: Step, graph: PlannedGraph, code: Code, args: Sequence[Any], call: Callable[..., Any]
+    ) -> Sequence[Any]:
+        """`call` runs the code. It is given a way to differentiate the outputs that the code detaches."""
+        inputs, references = GraphInputs(args, self.are_expected), (weakref.ref(step.run), weakref.ref(step))
+        differentiate = partial(self._differentiate, *references, graph, code, self.are_expected)
+
+        def run_code(*given: Any) -> Sequence[Any]:
+            results = code.run(*given)
+            second_order.differentiable_backward(
+                results,
+                given,
+                inputs,
+                differentiate,
+                partial(_within_its_plan, weakref.ref(step)),
+                self._note,
+            )
+            return results
+
+        return call(run_code, differentiate)
+
+    def require_differentiable(self, graph: PlannedGraph, code: Code, args: Sequence[Any]) -> None:
+        if self.are_expected and any(args[place].requires_grad for place in code.written):
+            raise CannotCompile(Failure(graph.name, OVERWRITES))
+
+    def warn_if_in_pieces(self, step: Step) -> None:
+        """After a forward in which autograd itself made a graph of a gradient."""
+        if step.recording.has_created_graph and self.breaks and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "A gradient with create_graph=True could not be traced, because of the graph break at "
+                f"{', '.join(self.breaks)}. It runs piece by piece, which is slower, and what runs in eager "
+                "keeps all of its tensors. Both are counted. To trace it whole, remove the break or move "
+                "it to after the gradient.",
+                stacklevel=2,
+            )
+
+    def _note(self) -> None:
+        self.were_met = True
+
+    def _differentiate(
+        self,
+        owner: Callable[[], Run | None],
+        reference: Callable[[], Step | None],
+        graph: PlannedGraph,
+        code: Code,
+        was_expected: bool,
+        derivative: Derivative,
+        args: list[Any],
+        incoming: list[Tensor],
+    ) -> Gradients:
+        self._note()
+        is_repeatable = not (graph.is_random or code.written or graph.kept.has_custom_functions)
+        if not (was_expected or is_repeatable):
+            raise NotKept
+        for place in code.written:
+            args[place] = args[place].clone()
+        compute = partial(self._compute, graph.kept, derivative, args, incoming)
+        run, step = owner(), reference()
+        if step and step.is_running:
+            step.recording.has_created_graph = True
+            with ExitStack() as stack:  # On a GPU this is another thread.
+                stack.callback(current.reset, current.set(step))
+                return compute()
+        if run:
+            return run.step(compute, (args, incoming), {}, earlier=step)
+        return derivative.of(graph.kept.run_as_traced, args, incoming)
+
+    def _compute(
+        self, kept: Kept, derivative: Derivative, args: list[Any], incoming: list[Tensor]
+    ) -> Gradients:
+        if (kept, derivative) not in self._compiled:
+            self._compiled[kept, derivative] = self._compile(kept, derivative)
+        traced = [*kept.inputs, *(example_of(kept.outputs[at]) for at, is_base in derivative.outputs)]
+        pairs = [
+            (x, like) for x, like in zip((*args, *incoming), traced, strict=True) if isinstance(x, Tensor)
+        ]
+        varying = [(x, dim) for x, like in pairs if x.dim() == like.dim() for dim in _varying_dims(like)]
+        with (
+            kept.modes(),
+            torch.enable_grad(),
+            dynamo.settings(1, set(), False),
+            dynamo.varying(varying),
+            calling.eager_draws(),
+        ):
+            return self._compiled[kept, derivative](*kept.without_sizes(args), *incoming)
+
+    def _compile(self, kept: Kept, derivative: Derivative) -> Callable[..., Gradients]:
+        """It reads only its arguments, as Dynamo has guarded the rest. So Dynamo need not look inside."""
+        count = len(kept.inputs)
+
+        @torch.compiler.allow_in_graph
+        def gradients(*values: Any) -> Gradients:
+            return derivative.of(kept.run_as_traced, kept.with_sizes(values[:count]), values[count:])
+
+        options = self.options | {"dynamic": None, "fullgraph": False}
+        return partial(torch.compile(with_own_cache(_enter, GRADIENT_FRAME), **options), gradients)
+
+
+def _enter(gradients: Callable[..., Gradients], *values: Any) -> Gradients:
+    return gradients(*values)
+
+
+def _varying_dims(traced: Tensor) -> list[int]:
+    return [dim for dim, size in enumerate(traced.shape) if not isinstance(symbols.expression(size), int)]
+
+
+def _within_its_plan(reference: Callable[[], Step | None], backward: Callable[[], Gradients]) -> Gradients:
+    """A backward that runs during the forward is no eager code."""
+    if not ((step := reference()) and step.is_running and step.is_watched):
+        return backward()
+    step.recording.hold_through_backward()
+    found = step.recording.watcher.ignoring(backward)
+    step.recording.opaque([], found, 0)
+    return found
