@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 # Each worker keeps to its own files, whose tests share compilations, until it can take from the other's.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-quick test-assumptions test-cuda gpu-report lint bench fuzz torch clean
+.PHONY: demo test test-quick test-assumptions test-cuda gpu-report lint bench fuzz docs torch clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py
@@ -44,12 +44,15 @@ bench: $(READY)
 	$(BIN)/pip install -q -e ".[dev,bench]"
 	$(BIN)/python scripts/bench.py $(ARGS)
 	$(BIN)/python scripts/figures.py
-	$(BIN)/python scripts/bench_start.py
-	$(BIN)/python scripts/bench_run.py
+	$(BIN)/python scripts/record.py
 	$(BIN)/python scripts/bench_planner.py
 	$(BIN)/python scripts/bench_eager.py
-	$(BIN)/python scripts/bench_training.py
-	$(BIN)/python scripts/bench_explain.py
+	$(BIN)/python scripts/bench_training.py peaks trainer ranks split cap cost
+	$(BIN)/python scripts/bench_explain.py commands here rehearsed longest
+
+docs: $(READY)
+	$(BIN)/python scripts/reference.py
+	$(BIN)/mkdocs build --strict
 
 fuzz: $(READY)
 	$(BIN)/python scripts/fuzz.py $(ARGS)

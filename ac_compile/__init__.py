@@ -1,6 +1,6 @@
 """Give torch.compile a memory budget: the fastest training step that stays below it."""
 
-from . import versions  # noqa: F401
+from .versions import __version__
 
 # isort: split
 from . import testing
@@ -10,7 +10,7 @@ from .errors import BudgetError
 from .partitioner import Partitioner
 from .plan import Plan
 from .recording import record_plans
-from .report import explain
+from .report import Report, explain
 from .report.logs import log_if_asked as _log_if_asked
 from .training import Summary, summary
 
@@ -18,7 +18,9 @@ __all__ = [
     "BudgetError",
     "Partitioner",
     "Plan",
+    "Report",
     "Summary",
+    "__version__",
     "allow_mutation_on_saved_tensors",
     "backend",
     "checkpoint",

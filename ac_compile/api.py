@@ -65,13 +65,23 @@ _overlap = training.OverlapWarning()
 def backend(
     budget: BudgetLike = None, *, compiler: str = "inductor", on_miss: str = "raise", tiling: bool = True
 ) -> Backend:
-    """A `torch.compile` backend that runs the fastest schedule whose peak stays within `budget`.
+    """A `torch.compile` backend that keeps each graph within `budget`.
 
-    budget: bytes, a size ("6GiB"), a share of the usual peak ("50%"), "min" or "auto". With None,
-        checkpoint tags alone decide what is recomputed. It holds for each graph; see `compile`.
-    compiler: "inductor" or "aot_eager".
-    on_miss: "raise" a BudgetError, or "warn" and run the lowest plan.
-    tiling: whether large ops may run a slice at a time, which changes rounding.
+    It is also registered as `backend="ac_compile"`, with these arguments in `options`.
+
+    Args:
+        budget: As for `compile`, but for each graph. With `None`, checkpoint regions alone decide.
+        compiler: `"inductor"`, or `"aot_eager"` to run op by op.
+        on_miss: `"raise"` a `BudgetError`, or `"warn"` and run the plan with the lowest peak.
+        tiling: Whether large ops may run a slice at a time, which changes rounding.
+
+    Raises:
+        BudgetError: From the first call of a graph that cannot fit.
+        ValueError: For a budget or an option that is not known.
+
+    Example:
+        >>> backend = ac_compile.backend("1MiB", compiler="aot_eager")
+        >>> torch.compile(torch.nn.Linear(8, 8), backend=backend)(torch.randn(4, 8)).sum().backward()
     """
     if compiler == "eager":
         raise ValueError(
@@ -146,19 +156,32 @@ def compile(
 ) -> Any:
     """Keeps a call of `model`, and the backward of what it returns, within `budget`.
 
-    model: a function or a method, which is wrapped, or an nn.Module, which is changed in place and returned.
-        Without it, as in `@compile("6GiB")` or `@compile(budget=...)`, the result is a decorator.
-    budget: as for `backend`, but for all of the call's graphs and the eager code between them.
-    blocks: a class, or a list of classes or submodules, to compile apart. Equal blocks compile once.
-    loss_only: in training mode, return the loss and nothing else, so that logits need never exist.
-    largest: the largest batch that will come, or the sizes of its first tensor. If it cannot fit, one of the
-        first steps raises BudgetError.
-    offload: how much host memory each process may use for saved tensors, such as "64GiB". They go there
-        wherever that is quicker than recomputing them, or nothing else fits.
-    kwargs: those of `backend` and of `torch.compile`. With compiler="eager" nothing is compiled: the step
-        starts at once, and repeats as many whole blocks as the budget needs.
+    Args:
+        model: A function or method that returns the loss, or an `nn.Module`. Leave it out for a decorator,
+            as in `@compile("6GiB")`.
+        budget: Bytes, a size such as `"6GiB"`, a share of the usual peak such as `"50%"`, `"min"`, `"auto"`
+            for what is free, or `None`.
+        blocks: A class, or a list of classes or submodules, to compile apart. Equal ones are traced once.
+        loss_only: In training mode, return only the loss, so that logits need never exist whole. A mapping
+            keeps `"loss"`, and a tuple its first item.
+        largest: The largest batch that will come, or the shape of its first tensor. If that cannot fit, one
+            of the first three steps raises `BudgetError`.
+        offload: The host memory that each process may use for saved tensors, such as `"64GiB"`.
+        **kwargs: `compiler`, `on_miss` and `tiling` as for `backend`, and `torch.compile`'s keywords.
+            `compiler="eager"` compiles nothing. With `blocks`, `fullgraph` applies to each block.
 
-    Calls with gradients off, as in evaluation and `generate`, run uncompiled.
+    Returns:
+        A function with the same signature, or the module, changed in place with the same `state_dict`.
+
+    Raises:
+        BudgetError: From a step that cannot fit.
+        TypeError: For an argument of the wrong kind, or if the first call returns nothing with a gradient.
+        ValueError: For a budget or an option that is not known.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh())
+        >>> loss_of = ac_compile.compile(lambda x: model(x).sum(), "1MiB", compiler="aot_eager")
+        >>> loss_of(torch.randn(4, 8)).backward()
     """
     if budget is None and isinstance(model, str) and is_budget(model):
         model, budget = ..., model

@@ -8,7 +8,11 @@ from .plan import Plan, format_bytes, tensor_table
 
 
 class BudgetError(RuntimeError):
-    """No schedule fits the budget. `floor` is a budget, in bytes, that does succeed."""
+    """A `RuntimeError` for a budget that cannot be met.
+
+    Attributes:
+        floor: A budget that succeeds, in bytes.
+    """
 
     def __init__(self, message: str, floor: int) -> None:
         super().__init__(message)

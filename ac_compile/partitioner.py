@@ -22,10 +22,19 @@ from .recording import log
 
 
 class Partitioner(calling.PartitionerBase):
-    """Splits a joint graph so that its two passes, run op by op, stay within `budget`.
+    """The partitioner alone: `aot_autograd`'s `partition_fn`, or Inductor's `custom_partitioner_fn`.
 
-    Use it as `aot_autograd`'s `partition_fn` or as Inductor's `custom_partitioner_fn`. Inductor
-    fuses and reorders afterwards; `ac_compile.backend` holds the budget through that too.
+    It does not tile, and does not check Inductor's fusion and reordering, as `backend` does.
+
+    Args:
+        budget: As for `backend`, but not `"auto"`. It holds for the two graphs run op by op.
+
+    Raises:
+        BudgetError: While compiling, which Dynamo wraps in `BackendCompilerFailed`.
+
+    Example:
+        >>> options = {"custom_partitioner_fn": ac_compile.Partitioner("1GiB")}
+        >>> model = torch.compile(torch.nn.Linear(8, 8), options=options)
     """
 
     def __init__(self, budget: BudgetLike = None) -> None:

@@ -80,16 +80,26 @@ def total_bytes(tensors: Iterable[TensorInfo]) -> int:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """What was decided for one graph. It prints as a table.
+
+    Attributes:
+        peak: The most bytes held at once in its forward and backward.
+        budget: In bytes, or `None`. For `"min"`, the peak.
+        solve_seconds: The time that planning took.
+        slowdown: The estimated step time, over that with unlimited memory.
+        saved: Tensors, largest first, each with `op`, `module`, `source`, `shape`, `dtype` and `nbytes`.
+        recomputed: The same, once for each recomputation.
+        at_peak: The same, for those that are held at the peak.
+        tiled: A line for each part that runs a slice at a time.
+        notes: The sizes that the peak holds for, what was assumed, and the whole step's peak.
+    """
+
     peak: int
-    """The most bytes held at once in one forward and backward."""
     budget: int | None
-    """In bytes. None with no budget; for "min", the peak."""
     solve_seconds: float
     slowdown: float
-    """The estimated step time, over that of the fastest step with unlimited memory."""
     saved: tuple[TensorInfo, ...]
     recomputed: tuple[TensorInfo, ...]
-    """One entry for each repeat."""
     at_peak: tuple[TensorInfo, ...]
     tiled: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

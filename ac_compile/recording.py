@@ -15,7 +15,15 @@ _recorders: ContextVar[tuple[list[Plan], ...]] = ContextVar("ac_compile_recorder
 
 @contextmanager
 def record_plans() -> Iterator[list[Plan]]:
-    """Yields a list that gets the Plan of each training graph that runs inside the block, once each."""
+    """A context manager that collects the `Plan` of each training graph that runs inside it, once each.
+
+    Example:
+        >>> model = ac_compile.compile(torch.nn.Linear(8, 8), "1MiB", compiler="aot_eager")
+        >>> with ac_compile.record_plans() as plans:
+        ...     model(torch.randn(4, 8)).sum().backward()
+        >>> plans[0].peak <= 2**20
+        True
+    """
     plans: list[Plan] = []
     token = _recorders.set((*_recorders.get(), plans))
     try:

@@ -1,4 +1,4 @@
-"""The torch versions whose private interfaces this package has been checked against."""
+"""This package's version, and those of torch whose private interfaces it has been checked against."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 
 import torch
 
+__version__ = "0.3.0"
 OLDEST, NEWEST = (2, 11), (2, 14)
 
 

@@ -85,7 +85,9 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        print(f"step {step}: {len(batch.elements)} atoms, {batch.edges.size(1)} edges, loss {loss.item():.4f}")
+        print(
+            f"step {step}: {len(batch.elements)} atoms, {batch.edges.size(1)} edges, loss {loss.item():.4f}"
+        )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 # The rehearsal's process imports this file, and has to be set up before torch is loaded.
 sys.path.insert(0, str(Path(__file__).parents[1] / "test" / "cuda"))
@@ -50,14 +51,25 @@ MOST_SECONDS = {QLORA: 25, "70b.json --dtype bf16 --gpus 16 --seq 8k --device h1
 LONG = "8b.json --dtype bf16 --lora 32 --quantize nf4 --device 4090"
 FULL = "3b.json --dtype bf16 --batch 2 --seq 4096 --device a100"
 IN_BACKWARD = f"{FULL} --optimizer-in-backward --memory 23.8GiB"  # 2 GiB of that are kept free.
-# Each with the most GiB in all, and the most slowdown, that count as no regression.
+
+
+class Job(NamedTuple):
+    words: str
+    most_gib: float
+    most_slowdown: float
+    """With `most_gib`, what counts as no regression."""
+    published: str = ""
+
+
 OFFLOAD_JOBS = {
-    f"{LONG} --seq 78475": (21.5, math.inf),
-    f"{LONG} --seq 78475 --offload 64GiB": (21.5, 1.15),
-    f"{LONG} --seq 200k --offload 64GiB": (21.5, 1.45),
-    f"{FULL} --budget min": (24.9, 1.27),
-    IN_BACKWARD: (21.8, 1.3),
-    f"{IN_BACKWARD} --offload 64GiB": (21.8, 1.2),
+    "Llama 3.1 8B, QLoRA of rank 32, RTX 4090, 78,475 tokens": Job(f"{LONG} --seq 78475", 21.5, math.inf),
+    "+ offload": Job(f"{LONG} --seq 78475 --offload 64GiB", 21.5, 1.15, "Unsloth's longest, at about 1.35"),
+    "+ 204,800 tokens": Job(f"{LONG} --seq 200k --offload 64GiB", 21.5, 1.45),
+    "Llama 3.2 3B, full fine-tuning, A100, 2 x 4,096 tokens": Job(
+        f"{FULL} --budget min", 24.9, 1.27, "torchtune: 24.9 GiB at 1.27"
+    ),
+    "+ the optimizer in the backward": Job(IN_BACKWARD, 21.8, 1.3, "torchtune: 23.1 GiB"),
+    "+ offload too": Job(f"{IN_BACKWARD} --offload 64GiB", 21.8, 1.2, "torchtune: 21.8 GiB"),
 }
 
 
@@ -86,19 +98,15 @@ def commands(folder: Path) -> list[bool]:
 
 
 def offload(folder: Path) -> list[bool]:
-    print(
-        "| `ac-compile plan` | total, GiB | host, GiB | slowdown | longest | seconds |"
-        + "\n"
-        + "|---" * 6
-        + "|"
-    )
+    print("| job | total, GiB | host, GiB | time | published | seconds to plan |" + "\n" + "|---" * 6 + "|")
     met = []
-    for words, (most_gib, most_slowdown) in OFFLOAD_JOBS.items():
-        report, seconds, _ = plan(words, folder)
+    for name, job in OFFLOAD_JOBS.items():
+        report, seconds, _ = plan(job.words, folder)
         total, host, slowdown = report["total"] / 2**30, report["host"] / 2**30, report["slowdown"]
-        figures = f"{total:.2f} | {host:.1f} | {slowdown:.2f} | {report['longest_seq']} | {seconds:.0f}"
-        print(f"| `{words}` | {figures} |", flush=True)
-        met.append(report["fits"] and total <= most_gib and slowdown <= most_slowdown and seconds <= 25)
+        figures = f"{total:.2f} | {host:.0f} | {slowdown:.2f} | {job.published} | {seconds:.0f}"
+        print(f"| {name} | {figures} |", flush=True)
+        is_planned_well = report["fits"] and total <= job.most_gib and slowdown <= job.most_slowdown
+        met.append(is_planned_well and seconds <= 25)
     return met
 
 

@@ -1,4 +1,4 @@
-"""The figures in docs/figures.md: python scripts/bench_training.py [--compiler inductor] [PART ...]
+"""The figures in docs/benchmarks.md: python scripts/bench_training.py [--compiler inductor] [PART ...]
 
 peaks: every step's measured peak under a budget of half the peak with no budget.
 trainer: the same over 30 steps of Transformers' Trainer. ranks: the same on two processes.

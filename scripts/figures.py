@@ -1,9 +1,8 @@
-"""Turns the results of scripts/bench.py into a picture for each run, and the tables in docs/figures.md."""
+"""Turns the results of scripts/bench.py into a picture for each run, and the tables in docs/benchmarks.md."""
 
 from __future__ import annotations
 
 import json
-import re
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -11,6 +10,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from matplotlib.figure import Figure
+from record import record
 
 DOCS = Path(__file__).parent.parent / "docs"
 MIB = 2**20
@@ -110,11 +110,7 @@ def main() -> None:
         result = json.loads(path.read_text())
         draw(result, path.with_suffix(".png"))
         tables.append(table(result, f"figures/{path.stem}.png"))
-    page = DOCS / "figures.md"
-    text = "\n\n".join(tables)
-    page.write_text(
-        re.sub(r"(?s)(<!-- tables -->\n).*(\n<!-- end -->)", lambda m: m[1] + text + m[2], page.read_text())
-    )
+    record("steps", text := "\n\n".join(tables))
     print(text)
 
 

@@ -21,10 +21,21 @@ _Output = TypeVar("_Output")
 
 @runs_uncompiled
 def recompute(policy: PolicyLike | None = None) -> contextlib.AbstractContextManager[None]:
-    """Drop what autograd saves in a `with` block, and recompute each tensor when the backward asks.
+    """A context manager that drops what autograd saves, and recomputes each tensor when the backward asks.
 
-    `policy` picks the operators whose results are kept instead: None for none, a list of operators
-    or their names, or a function `(op, *args, **kwargs)` that returns a bool or a `CheckpointPolicy`.
+    Args:
+        policy: The operators whose results are kept instead: a list of them or their names, or a function
+            `(op, *args, **kwargs)` that returns a bool or a `CheckpointPolicy`. By default, none.
+
+    Raises:
+        TypeError: For a policy of another kind.
+        ValueError: For an operator's name that is not known.
+
+    Example:
+        >>> x = torch.randn(8, requires_grad=True)
+        >>> with ac_compile.recompute():
+        ...     y = x.sin().sin()
+        >>> y.sum().backward()
     """
     if torch.compiler.is_dynamo_compiling():
         break_graph(
@@ -41,10 +52,22 @@ def checkpoint(
     preserve_rng_state: bool = True,
     **kwargs: Any,
 ) -> _Output:
-    """Call `function(*args, **kwargs)`, and recompute in the backward what `policy_fn` does not keep.
+    """Calls `function(*args, **kwargs)`, and recomputes in the backward what `policy_fn` does not keep.
 
-    `policy_fn` is as for `recompute`, except that None keeps matmuls and attention, as in xformers;
-    pass `[]` to keep nothing. With `preserve_rng_state=False` random results are kept, not replayed.
+    Args:
+        function: What to call.
+        *args: Its arguments.
+        policy_fn: As for `recompute`, but `None` keeps matmuls and attention. `[]` keeps nothing.
+        preserve_rng_state: If false, random results are kept and not replayed.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        TypeError: If `function` cannot be called, or for a policy of another kind.
+        ValueError: For an operator's name that is not known.
+
+    Example:
+        >>> block = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+        >>> ac_compile.checkpoint(block, torch.randn(4, 8), policy_fn=[]).sum().backward()
     """
     policy = keep_matmuls_and_attention if policy_fn is None else policy_fn
     return call_checkpointed(function, args, kwargs, policy, preserve_rng_state)
@@ -71,7 +94,20 @@ def call_checkpointed(
 
 
 def list_operators(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Operator]:
-    """Call `function(*args, **kwargs)` and return, in order, the operators that a policy would see."""
+    """Calls `function(*args, **kwargs)`, and returns in order the operators that a policy would see.
+
+    Args:
+        function: What to call.
+        *args: Its arguments.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        TypeError: If `function` cannot be called.
+
+    Example:
+        >>> [str(op) for op in ac_compile.list_operators(torch.sin, torch.ones(2))]
+        ['aten.sin.default']
+    """
     _require_callable(function)
     lister = _Lister()
     with lister:

@@ -20,9 +20,20 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 
 def checkpoint_module(module: _Module, policy: PolicyLike | None = None) -> _Module:
-    """Checkpoint every call of `module`, in place, and return it. `policy` is as for `recompute`.
+    """Checkpoints every call of `module`, in place, and returns it. Its class and `state_dict` stay the same.
 
-    Set `module.forward.enabled = False` to switch this off, or call `module.forward.remove()`.
+    `module.forward.enabled = False` switches this off, and `module.forward.remove()` takes it away.
+
+    Args:
+        module: An `nn.Module` with a `forward`.
+        policy: As for `recompute`.
+
+    Raises:
+        TypeError: For anything else, such as a bare `nn.ModuleList`.
+
+    Example:
+        >>> block = ac_compile.checkpoint_module(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()))
+        >>> block(torch.randn(4, 8)).sum().backward()
     """
     if not isinstance(module, nn.Module):
         raise TypeError(

@@ -21,9 +21,19 @@ from .snapshot import Snapshot, preserve_exposed, preserve_written
 
 @runs_uncompiled
 def allow_mutation_on_saved_tensors() -> contextlib.AbstractContextManager[None]:
-    """Let a `with` block mutate tensors that autograd has saved. Each is cloned at its first mutation.
+    """A context manager in which saved tensors may be overwritten. Each is copied before its first write.
 
-    The forward and the backward must both run inside the block.
+    Raises:
+        RuntimeError: If it is nested, or the backward runs after it has ended.
+
+    Example:
+        >>> x = torch.ones(3, requires_grad=True)
+        >>> with ac_compile.allow_mutation_on_saved_tensors():
+        ...     y = (h := x.clone()).square()
+        ...     _ = h.zero_()
+        ...     y.sum().backward()
+        >>> x.grad
+        tensor([2., 2., 2.])
     """
     if torch.compiler.is_dynamo_compiling():
         break_graph("ac_compile.allow_mutation_on_saved_tensors() cannot be compiled. Use it in eager code.")

@@ -2,6 +2,10 @@
 
 A `Frontier` holds the plans of one joint graph at one range of sizes. A `CompiledGraph` turns limits into
 `Code` whose read-back is within them. `backend`, `compile` and `explain` all go through these two.
+
+Under Inductor, AOTAutograd's cache is on, with the limits and a hash of this package in its key. The plan is
+pickled into its entry, so a hit traces and plans nothing. The figures by which a budget is shared among
+graphs are files in Inductor's cache folder. Their name is kept in that entry, so they go stale with it.
 """
 
 from ._torch.aot import compile_eagerly, run_as_it_is, uncached

@@ -63,7 +63,7 @@ def _require_shards_in_memory(parameters: Sequence[Any]) -> None:
         shard = parameter.ds_tensor
         if str(getattr(shard, "final_location", "")).endswith("nvme") or hasattr(shard, "ds_quant_scale"):
             raise RuntimeError(
-                "ZeRO-3 keeps this model's weights on NVMe or quantized, so a repeat could not gather them. "
+                "ZeRO-3 keeps this model's weights on NVMe or quantized, so recomputing cannot gather them. "
                 'Set the device of offload_param to "cpu" or "none", and turn '
                 "zero_quantized_nontrainable_weights off."
             )

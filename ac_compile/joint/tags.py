@@ -52,8 +52,8 @@ def are_in(graph: fx.Graph) -> bool:
 def warn_of_offloading(nodes: Iterable[fx.Node]) -> None:
     if any("OFFLOAD" in _policy(node) for node in nodes):
         warnings.warn(
-            "ac_compile does not offload: tensors with a CPU_OFFLOAD policy are saved on their device, and "
-            "count towards the budget. Use a SAVE or RECOMPUTE policy to silence this.",
+            "Tensors with a CPU_OFFLOAD policy are saved on their device, and count towards the budget. To "
+            'offload, use ac_compile.compile(..., offload="64GiB") and a SAVE or RECOMPUTE policy.',
             stacklevel=2,
         )
 

@@ -9,6 +9,27 @@ from .study import Study
 from .tensors import Row
 from .wording import notes, python_line
 
+KEYS = {
+    "model": "Its name and settings",
+    "device": "`name`, `memory`, and the `reserve` that is kept free",
+    "estimate": "Whether the device is absent",
+    "fits, budget, peak, floor, weights, gradients, activations, host, longest_seq": "As in `Report`",
+    "curve, rivals": "The same, as lists of objects",
+    "slowdown, tiled, notes": "As in `Plan`",
+    "budget_asked": "Before it was cut to what the device has left",
+    "unplanned_peak": "With no budget and no checkpointing",
+    "largest_batch": "The largest that fits, or `null`",
+    "python": "The line that trains on this plan, or `null` if the step does not fit",
+    "would_fit": "`offload`, `gpus` and `card`, each enough by itself, or `null`",
+    "optimizer, inputs, accumulated, buckets": "What is held outside the budget",
+    "gathered": "The weights that FSDP has gathered at the peak",
+    "total": "All that is on the device at the peak",
+    "tensors": "A `Plan`'s tensor fields, with `fate`, `why`, `count`, `at_peak` and `repeat_seconds`",
+    "memory_over_step": "`before` and `after` planning, each with `times`, `heights` and `forward_ends`",
+    "copies": "Of offload, each with `start`, `end`, `nbytes` and `to_host`",
+}
+"""What the reference says of each key. Times are in units of the fastest step."""
+
 
 def as_data(study: Study, title: str) -> dict[str, Any]:
     plan, hardware = study.plan, study.hardware

@@ -13,6 +13,7 @@ import torch
 
 from ..budget import Budget, parse_budget
 from ..cost.devices import GPUS
+from ..versions import __version__
 from .adapters import QUANTIZATIONS
 from .holdings import STRATEGIES
 
@@ -52,6 +53,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="ac-compile", description="Memory budgets for torch.compile.")
+    top.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     summary = "say whether a training step fits, without running it"
     plan = top.add_subparsers(required=True, metavar="plan").add_parser(
         "plan", help=summary, description=f"{summary.capitalize()}.", epilog=EXIT_CODES
@@ -62,8 +64,20 @@ def parser() -> argparse.ArgumentParser:
         metavar="MODEL",
         help="a Transformers name, folder or config file, or package.module:function",
     )
-    add("--batch", "--batch-size", type=_count, metavar="N", help="samples in the step (default: 1)")
-    add("--seq", "--seq-len", type=_count, metavar="N", help="tokens in a sample (default: up to 2048)")
+    add(
+        "--batch",
+        "--batch-size",
+        type=_count,
+        metavar="N",
+        help="samples in the step on one GPU (default: 1)",
+    )
+    add(
+        "--seq",
+        "--seq-len",
+        type=_count,
+        metavar="N",
+        help="tokens in a sample; 4k is 4096 (default: up to 2048)",
+    )
     add("--dtype", type=_dtype, help="of the weights: bf16, fp16 or fp32 (default: the model's own)")
     add("--autocast", type=_half_dtype, metavar="DTYPE", help="run under torch.autocast, with bf16 or fp16")
     add("--lora", type=_count, metavar="RANK", help="freeze the model, and train adapters of this rank")
@@ -81,14 +95,25 @@ def parser() -> argparse.ArgumentParser:
     add("--strategy", default="fsdp", metavar="|".join(STRATEGIES), help="across the GPUs (default: fsdp)")
     add("--accumulate", type=_count, default=1, metavar="N", help="micro-steps for each update (default: 1)")
     add("--device", help=f"cpu, cuda, or a GPU that need not be here: {', '.join(GPUS)}")
-    add("--memory", type=_size, metavar="SIZE", help="the device's whole memory, if not the usual amount")
+    add(
+        "--memory",
+        type=_size,
+        metavar="SIZE",
+        help="the device's whole memory, as for a card that is not listed",
+    )
     add(
         "--budget",
         type=_budget,
         default=Budget(),
         help="for the step, above weights and optimizer state: 60GiB, 50%% or min (default: what is left)",
     )
-    add("--optimizer", type=_optimizer, default="adamw", help=f"{', '.join(OPTIMIZERS)} (default: adamw)")
+    add(
+        "--optimizer",
+        type=_optimizer,
+        default="adamw",
+        help="whose state to count: adamw (two moments in the weights' type), adamw-fp32 (float32 moments "
+        "and master weights), adamw-8bit, momentum or none (default: adamw)",
+    )
     add("--optimizer-in-backward", action="store_true", help="apply and drop each gradient as it is made")
     add(
         "--offload",

@@ -42,15 +42,34 @@ def explain(
 ) -> Report:
     """Plans `model(*args, **kwargs)` and its backward as `compile` would, without running them.
 
-    The model and its inputs may be on the meta device. `device` is "cpu", "cuda", or a GPU that need
-    not be here, such as "h100". A budget that cannot be met gives the lowest plan, and `fits` is False.
+    It follows the model's training mode and any `torch.autocast` around the call, and changes nothing.
 
-    lora: a rank. The model counts as frozen, with adapters on `lora_targets`, or as for `quantize`.
-    quantize: "nf4" or "int8", for all linear layers but the head.
-    gpus: with `strategy` "fsdp" or "ddp". The figures are for one of them.
-    accumulate: micro-steps for each update. With several, the earlier ones' gradients are held.
-    optimizer_in_backward: each gradient is applied and dropped as soon as it exists.
-    offload: as for `compile`.
+    Args:
+        model: A module or a function. It may be on the meta device.
+        args: Its positional arguments, or one tensor.
+        kwargs: Its keyword arguments.
+        budget: As for `compile`, but not `"auto"`. If it cannot be met, the report's `fits` is false.
+        device: `"cpu"`, `"cuda"`, or a GPU that need not be there, such as `"h100"`. By default, the model's.
+        lora: A rank. The model counts as frozen, with float32 adapters.
+        lora_targets: Ends of the names of the layers to adapt. By default, all linear layers but the head.
+        quantize: `"nf4"` or `"int8"`, for all linear layers but the head.
+        gpus: How many. The figures are for one of them.
+        strategy: `"fsdp"` or `"ddp"`.
+        accumulate: Micro-steps for each update.
+        optimizer_in_backward: Whether each gradient is applied and dropped as soon as it exists.
+        offload: As for `compile`.
+
+    Returns:
+        A `Report`. It counts no optimizer state, which the command does.
+
+    Raises:
+        TypeError: For an argument of the wrong kind.
+        ValueError: If the model fails on these inputs, has no backward, or cannot be traced without data.
+
+    Example:
+        >>> report = ac_compile.explain(torch.nn.Linear(8, 8), torch.randn(4, 8), device="h100")
+        >>> report.fits
+        True
     """
     step, limit = Example.of(model, args, kwargs), parse_budget(budget)
     tuning, parallel = (
@@ -72,7 +91,22 @@ def explain(
 
 
 class Report:
-    """Where one training step's memory goes. Sizes are in bytes. It prints, and shows in a notebook."""
+    """Where one training step's memory goes. Sizes are in bytes. It prints, and shows in a notebook.
+
+    Attributes:
+        plan: The `Plan`.
+        peak: The plan's.
+        budget: The plan's, or `None`.
+        fits: Whether the peak is within the budget.
+        floor: The lowest peak found.
+        host: The host memory that offload takes.
+        weights: Parameters and buffers.
+        gradients: All that the step leaves.
+        activations: The peak, less the gradients that exist by then.
+        curve: `(peak, slowdown)` pairs, from the fastest plan to the lowest.
+        rivals: `(name, peak, slowdown, fits)` for each way to checkpoint, with ours last.
+        longest_seq: The most tokens in a sample that fit, or `None`.
+    """
 
     def __init__(self, found: Study, title: str) -> None:
         self._study, self._title = found, title
@@ -90,6 +124,7 @@ class Report:
         Path(path).expanduser().write_text(as_page(self._study, self._title), encoding="utf-8")
 
     def to_json(self, path: str | os.PathLike[str]) -> None:
+        """Writes the figures as JSON."""
         text = json.dumps(as_data(self._study, self._title), indent=1)
         Path(path).expanduser().write_text(text + "\n", encoding="utf-8")
 

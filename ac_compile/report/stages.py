@@ -31,7 +31,7 @@ from .curve import budgets_between, sketch, undominated
 from .holdings import Parallel
 
 OVERSHOOT = 1 / 8
-"""Of a lowest plan's peak, less its gradients. It covers the rehearsals in docs/figures.md."""
+"""Of a lowest plan's peak, less its gradients. It covers the rehearsals in scripts/bench_explain.py."""
 AROUND_A_SHARDED_HEAD = 2
 """Tensors like the last block's output. FSDP's hooks leave the stem and the last norm apart from the graphs
 that follow them, and what each hands on is then held."""

@@ -10,7 +10,7 @@ from .rivals import Rival
 from .study import Study
 
 NEAR_FLOOR = 2
-"""Times the floor. That is well above the floor's error in docs/figures.md, as other models may be worse."""
+"""Times the floor. That is well above the floor's error in bench_explain.py, as other models may be worse."""
 _UNITS = ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1)
 
 

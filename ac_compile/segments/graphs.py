@@ -301,8 +301,8 @@ class PlannedGraph:
         if all(size <= traced[symbol] for symbol, size in self.caps_of(args)):
             return self.first
         warnings.warn(
-            "A plan's code does not serve this call's sizes, so the first plan runs, and may pass the budget "
-            "at these sizes. Pass dynamic=False to compile for each size.",
+            f"The plan for {self.name} does not cover this call's sizes, so its first plan runs, and may "
+            "pass the budget. Pass dynamic=False to compile for each size.",
             stacklevel=2,
         )
         return replace(self.first, cost=unfit.cost)

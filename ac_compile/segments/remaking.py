@@ -23,7 +23,7 @@ from .second_run import Arguments, arguments_for_replay
 
 Run = Callable[[Sequence[Any]], Tensor]
 STILL_HELD = (
-    "This step may pass its budget: a block's input was to be dropped and made again, but something else "
+    "This step may pass its budget: a block's input was to be dropped and recomputed, but something else "
     "holds it, such as an attribute of a custom Function's ctx. Use ctx.save_for_backward there."
 )
 

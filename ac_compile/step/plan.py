@@ -27,8 +27,8 @@ class Remaking(NamedTuple):
     def note(self) -> str:
         count = len(self.places)
         return (
-            f"only {self.slots} of {count} blocks' outputs are held at a time, and making the "
-            f"others again takes {self.reruns / count:.1f} more forwards"
+            f"only {self.slots} of {count} blocks' outputs are held at a time, and recomputing the "
+            f"others takes {self.reruns / count:.1f} more forwards"
         )
 
 

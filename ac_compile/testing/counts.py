@@ -23,11 +23,21 @@ def count_ops(
     freq: int | Sequence[int] | None = None,
     freq_ge: int | Sequence[int] | None = None,
 ) -> Callable[..., Any]:
-    """A compiler that checks op counts and then runs the graph as it is.
+    """A `fw_compiler` or `bw_compiler` for `aot_autograd` that checks op counts, and then runs the graph.
 
-    Use it as `fw_compiler=partial(count_ops, op=aten.mm.default, freq=1)`, or as `bw_compiler`.
-    `op` is an overload, a packet (any overload counts) or a list of them, with a list of counts.
-    `freq` is the exact count, `freq_ge` the least. A replayed random op counts as that op.
+    Args:
+        gm: The graph, from `aot_autograd`.
+        args: Its inputs, from `aot_autograd`.
+        op: An overload, a packet, or a list of them. A replayed random op counts as that op.
+        freq: The exact count, or a list of them.
+        freq_ge: The least count, in place of `freq`.
+
+    Raises:
+        AssertionError: If a count differs.
+
+    Example:
+        >>> from functools import partial
+        >>> fw_compiler = partial(ac_compile.testing.count_ops, op=torch.ops.aten.mm.default, freq=1)
     """
     if (freq is None) == (freq_ge is None):
         raise TypeError(f"count_ops got freq={freq!r} and freq_ge={freq_ge!r}. Give exactly one of them.")
@@ -50,9 +60,22 @@ def assert_op_counts(
     partition_fn: Callable[..., Any] | None = None,
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> None:
-    """Compiles `function` as one graph, runs a step, and checks each pass's `{op: count}`.
+    """Compiles `function` as one graph, runs a step, and checks the op counts of each pass.
 
-    `partition_fn` is `Partitioner()` unless given. A pass that was never compiled is a failure.
+    Args:
+        function: What to compile.
+        *args: Its arguments.
+        forward: `{op: count}` for the forward.
+        backward: The same for the backward.
+        partition_fn: By default, `Partitioner()`.
+        decompositions: As for `aot_autograd`.
+
+    Raises:
+        AssertionError: If a count differs, or a pass was never compiled.
+
+    Example:
+        >>> x = torch.randn(4, 4, requires_grad=True)
+        >>> ac_compile.testing.assert_op_counts(lambda x: x @ x, x, backward={torch.ops.aten.mm: 2})
     """
     expected = {name: counts for name, counts in (("forward", forward), ("backward", backward)) if counts}
     if not expected:

@@ -23,11 +23,23 @@ def assert_matches_eager(
     atol: float | None = None,
     **compile_options: Any,
 ) -> None:
-    """Runs a step in eager and compiled, from the same seed, and compares all that a user can see.
+    """Runs a step in eager and compiled, from one seed, and compares outputs, inputs, buffers and gradients.
 
-    That is the outputs, the inputs and their gradients, and a module's gradients and buffers.
-    `backend` is `ac_compile.backend()` unless given; other keywords go to `torch.compile`.
-    Tolerances are `torch.testing.assert_close`'s. The module and the inputs are left unchanged.
+    Args:
+        function: Pass a module, or its method, to have its parameters checked. It is left unchanged.
+        *args: Its arguments.
+        kwargs: Its keyword arguments.
+        backend: By default, `ac_compile.backend()`.
+        rtol: As for `torch.testing.assert_close`.
+        atol: The same.
+        **compile_options: For `torch.compile`.
+
+    Raises:
+        AssertionError: If anything differs, or no output requires grad.
+
+    Example:
+        >>> backend = ac_compile.backend("min", compiler="aot_eager")
+        >>> ac_compile.testing.assert_matches_eager(torch.nn.Linear(8, 8), torch.randn(4, 8), backend=backend)
     """
     compiled = torch.compile(fresh_caller(function), backend=backend or our_backend(), **compile_options)
     expected = _observe(function, function, (args, dict(kwargs or {})))

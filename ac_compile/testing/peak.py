@@ -15,10 +15,23 @@ from ..cost import allocations
 def measure_peak(
     step: Callable[..., object], /, *args: Any, device: torch.device | str | None = None, **kwargs: Any
 ) -> int:
-    """The most bytes held at once while `step(*args, **kwargs)` runs, above those held before.
+    """The most bytes that the allocator holds while `step(*args, **kwargs)` runs, above those held before.
 
-    `device` is "cpu" or "cuda"; by default, "cuda" if the step allocates there. To compare with a
-    budget, run one step first and start this one with no gradients.
+    It cannot run inside torch's profiler.
+
+    Args:
+        step: What to run.
+        *args: Its arguments.
+        device: `"cpu"` or `"cuda"`. By default, `"cuda"` if the step allocates there.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        TypeError: If `step` cannot be called.
+        ValueError: For another device.
+
+    Example:
+        >>> ac_compile.testing.measure_peak(torch.zeros, 1024)
+        4096
     """
     if not callable(step):
         raise TypeError(

@@ -15,10 +15,8 @@ from .rules import RULES
 _SAFE_RANGE = (torch.float32, torch.float64, torch.bfloat16)
 """Not float16: its gradients underflow unless the loss scale is applied first."""
 
-_KEEP_ZERO = (
-    """_to_copy prims.convert_element_type clone neg sum mean cumsum flip gather index _unsafe_index
+_KEEP_ZERO = """_to_copy prims.convert_element_type clone neg sum mean cumsum flip gather index _unsafe_index
     index_select"""
-)
 _TERMS = {
     name: [set(group.split()) for group in groups]
     for names, groups in {

@@ -59,9 +59,22 @@ def wrap(function: Callable[..., Any], caller: Caller) -> Callable[..., Any]:
 
 
 def summary(compiled: Callable[..., Any]) -> Summary | None:
-    """What a run has come to so far. None before its first step has ended, and with no budget.
+    """What a run has come to so far.
 
-    compiled: a function or a module that `ac_compile.compile` returned.
+    Args:
+        compiled: A function or a module that `compile` returned.
+
+    Returns:
+        A `Summary`, or `None` before a step has ended and with no budget.
+
+    Raises:
+        TypeError: If `compiled` is not from `compile`.
+
+    Example:
+        >>> model = ac_compile.compile(torch.nn.Linear(8, 8), "1MiB", compiler="eager")
+        >>> model(torch.randn(4, 8)).sum().backward()
+        >>> ac_compile.summary(model).steps
+        1
     """
     run = getattr(dynamo.redirection(compiled) if isinstance(compiled, nn.Module) else compiled, RUN, None)
     if run is None:

@@ -71,7 +71,7 @@ class Warner:
         self.of_step(
             cause,
             f"This step may take {format_bytes(peak)}, over the budget of {format_bytes(limit)}: {cause}. "
-            "Later steps are planned for that, or run the lowest plans if they cannot fit.",
+            "Later steps are planned for that, or use the least memory that they can.",
         )
 
     def of_doubt(self, peak: int, limit: int) -> None:
@@ -124,5 +124,5 @@ def _as_one(ran: StepPlan) -> Plan:
 
 def _uncompiled_notes(ran: StepPlan) -> list[str]:
     ways = Counter(option.way for option in ran.options if isinstance(option.way, Uncompiled))
-    note = f"the step repeats {ways[Uncompiled.REPEATED]} of its {ways.total()} uncompiled blocks"
+    note = f"the step recomputes {ways[Uncompiled.REPEATED]} of its {ways.total()} uncompiled blocks"
     return [note] if ways else []

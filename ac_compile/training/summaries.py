@@ -22,32 +22,42 @@ MOSTLY = 0.8
 
 @dataclass(frozen=True)
 class Summary:
-    """Of a run under `compile`. All but `steps` and `peak` are for the largest batch so far."""
+    """Of a run under `compile`. All but `steps` and `peak` are for the largest batch so far.
+
+    Attributes:
+        budget: In bytes.
+        steps: How many have ended.
+        peak: The highest of any step, in bytes. It is worked out, and errs high.
+        parts: How many blocks and compiled graphs a step has.
+        recomputed: How many of them run their forward again in the backward.
+        partly_recomputed: How many run some of it again.
+        tiled: How many run a slice at a time.
+        offloaded: How many keep their saved tensors on the host.
+        host: The bytes that those take there.
+        uncompiled: A dict from what runs uncompiled to the reason.
+        time_over_checkpointing: An estimate that leaves out Python's time and what fusion gains.
+    """
 
     budget: int | None
-    """In bytes."""
     steps: int
     peak: int
-    """The highest of any step, as it was worked out. It errs high."""
     parts: int
-    """Blocks and compiled graphs."""
-    repeated: int
-    """Those whose forward runs again in the backward."""
-    partly_repeated: int
+    recomputed: int
+    partly_recomputed: int
     tiled: int
     offloaded: int
-    """Those that keep their saved tensors on the host."""
     host: int
-    """The bytes that they take there."""
     uncompiled: dict[str, str]
-    """What runs uncompiled, each with the reason."""
     time_over_checkpointing: float
-    """An estimate from the operators' sizes. It leaves out Python's time, and what fusion gains."""
 
     def __str__(self) -> str:
-        counts = {"repeated": self.repeated, "partly repeated": self.partly_repeated, "tiled": self.tiled}
+        counts = {
+            "recomputed": self.recomputed,
+            "partly recomputed": self.partly_recomputed,
+            "tiled": self.tiled,
+        }
         counts[f"offloaded to {format_bytes(self.host)} of host memory"] = self.offloaded
-        done = ", ".join(f"{count} {word}" for word, count in counts.items() if count) or "none repeated"
+        done = ", ".join(f"{count} {word}" for word, count in counts.items() if count) or "none recomputed"
         budget = "" if self.budget is None else f" of a budget of {format_bytes(self.budget)}"
         lines = [
             f"The peak over {self.steps} steps is {format_bytes(self.peak)}{budget}.",
@@ -88,15 +98,15 @@ class Summarizer:
         _, ran, uncompiled, with_blocks = self._largest
         parts = [pair for pair in zip(ran.outline.segments, ran.options, strict=True) if pair[1].way]
         slowdowns = [segment.offer.slowdown(option) for segment, option in parts]
-        repeated = sum(each >= 1 + MOSTLY * (REPEATING - 1) for each in slowdowns)
+        recomputed = sum(each >= 1 + MOSTLY * (REPEATING - 1) for each in slowdowns)
         checkpointed = sum(_if_checkpointed(segment, option, with_blocks) for segment, option in parts)
         return Summary(
             budget=ran.limit,
             steps=self._steps,
             peak=self._peak,
             parts=len(parts),
-            repeated=repeated,
-            partly_repeated=sum(each > NEGLIGIBLE_SLOWDOWN for each in slowdowns) - repeated,
+            recomputed=recomputed,
+            partly_recomputed=sum(each > NEGLIGIBLE_SLOWDOWN for each in slowdowns) - recomputed,
             tiled=sum(isinstance(option.way, Code) and bool(option.way.plan.tiled) for _, option in parts),
             offloaded=sum(option.host > 0 for option in ran.options),
             host=ran.host,

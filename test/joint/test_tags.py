@@ -156,7 +156,7 @@ def test_an_offload_policy_saves_and_warns_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_op_counts(function, leaf(4, 4), leaf(4, 4), backward={mm: 4})
-    assert sum("does not offload" in str(warning.message) for warning in caught) == 1
+    assert sum("CPU_OFFLOAD policy" in str(warning.message) for warning in caught) == 1
 
 
 def emitted(function, *args):

@@ -35,7 +35,7 @@ def drop(parameter):
     ["--lora 4 --offload 64MiB", "--optimizer-in-backward", "--optimizer-in-backward --offload 64MiB"],
 )
 def test_a_real_step_takes_the_peak_that_was_planned(options, plan, tmp_path):
-    """Small copies of the jobs in docs/offload.md."""
+    """Small copies of the jobs in docs/benchmarks.md."""
     config, budget = SMALL | {"tie_word_embeddings": "--lora" not in options}, 1_500_000
     words = f"--seq 512 --device cpu --budget {budget}B -q {options}"
     code, data, _ = plan(write_config(tmp_path, **config), *words.split())

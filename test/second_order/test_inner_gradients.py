@@ -1,6 +1,8 @@
 import copy
 import inspect
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -197,19 +199,30 @@ def test_code_that_cannot_be_traced_is_named_and_counted():
     check(model, loss, batches, share=refusal.value.floor / usual + 1e-6)
 
 
-def test_changing_molecules_compile_nothing_new():
-    sizes = [(100, 6000), (128, 8192), (90, 5000), (111, 7000), (120, 8000), (95, 7777)]
-    counts = []
+@pytest.mark.slow
+def test_schnet_trains_on_changing_molecules_in_a_third_of_the_memory_and_settles():
+    pytest.importorskip("torch_geometric")
+    example, counts = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "force_field.py")), []
+    batches = sorted(example["batches"](5, count=8), key=lambda batch: batch.edges.size(1))
+    batches = [(batches[place],) for place in (1, 4, 3, 0, 2)]
 
     def count(step):
         counts.append(counters["aot_autograd"]["total"])
 
-    check(Potential(), on_forces, [molecule(*each) for each in sizes], share=0.4, between=count)
-    assert counts[-2] == counts[-1] == counters["aot_autograd"]["total"]
+    assert check(example["schnet"](32, 3), example["loss_of"], batches, share=1 / 3, between=count) == []
+    assert counts[-3] == counters["aot_autograd"]["total"]
+
+
+def test_forces_with_respect_to_an_input_are_tiled_along_the_edges():
+    with ac_compile.record_plans() as plans:
+        check(Potential(), on_forces, [molecule()] * 2, share=0.1)
+    assert any(plan.tiled for plan in plans)
 
 
 @pytest.mark.assumption
-@pytest.mark.parametrize("count", [lambda owners: int(owners.max()) + 1, lambda owners: owners[-1].item() + 1])
+@pytest.mark.parametrize(
+    "count", [lambda owners: int(owners.max()) + 1, lambda owners: owners[-1].item() + 1]
+)
 def test_a_scatter_that_is_sized_by_its_index_is_traced_and_guarded(count):
     def loss(model, x, owners):
         return penalty(model, x, lambda y: y.new_zeros(count(owners), 1).index_add(0, owners, y).sin())

@@ -39,7 +39,14 @@ WAYS = {
     "region": lambda m, *values: checkpoint(m.after_a_break, *values, use_reentrant=False),
     "recurrent": lambda m, extra, a, b: m.rnn(a + b)[0],
     "custom Function": lambda m, *values: uncompiled(Squared.apply, m.middle(*values).tanh()),
+    "inner gradient": lambda m, *values: with_slope(m.middle, *values),
+    "inner gradient over a break": lambda m, *values: with_slope(m.after_a_break, *values),
 }
+
+
+def with_slope(function, extra, a, b):
+    y = function(extra, a, b) * b.cos()
+    return y + torch.autograd.grad(y.sin().mean(0).sum(), b, create_graph=True)[0]
 
 
 @torch.compiler.disable

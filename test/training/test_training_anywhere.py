@@ -119,7 +119,7 @@ def test_with_no_compiler_only_as_many_blocks_are_repeated_as_the_budget_needs(s
     check_half(model, batches, share=share, tolerance={"rtol": 0, "atol": 0}, compiler="eager")
     with ac_compile.record_plans() as plans:
         train(model, batches[:1])
-    assert plans[0].notes == (f"the step repeats {repeated} of its 8 uncompiled blocks",)
+    assert plans[0].notes == (f"the step recomputes {repeated} of its 8 uncompiled blocks",)
 
 
 def test_returned_logits_count_only_if_the_caller_keeps_them():

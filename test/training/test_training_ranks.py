@@ -14,6 +14,8 @@ SCENARIOS = [
     "offloaded",
     "tensor_parallel",
     "function_over_ddp",
+    "gradient_in_the_loss",
+    "gradient_through_ddp",
     "function_over_fsdp",
     "one_rank_is_short",
     "uneven_micro_batches",

@@ -1,4 +1,4 @@
-"""The recipes in docs/training.md, run as written on tiny models.
+"""The recipes in docs/how-to/trainers.md, run as written on tiny models.
 
 The trainers keep their defaults, such as fused AdamW, and their own checkpointing is on. Ours has Inductor,
 and less memory than that checkpointing takes.
@@ -20,7 +20,7 @@ import ac_compile
 from ac_compile.training import free_memory
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly"), pytest.mark.filterwarnings("ignore")]
-PAGE = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "how-to" / "trainers.md").read_text()
 WORDS = ["end", "a", "b", "c"]
 TEXTS = ["a b c " * 64, "b a " * 80] * 2
 STEPS, LENGTH = 3, 192
@@ -70,11 +70,12 @@ def check(monkeypatch, tmp_path):
         torch.manual_seed(0)
         variables, steps = prepare(), Steps(compile_)
         with steps._profiling, register_optimizer_step_pre_hook(steps.before_optimizer):
-            exec(recipe, {"ac_compile": steps, "torch": torch, "F": F} | variables)
+            exec(recipe, {"ac_compile": steps, "torch": torch, "F": F, "tokenizer": tokenizer()} | variables)
         return steps
 
     def run(title, prepare):
-        (recipe,) = re.findall(rf"(?ms)^### {title}\n.*?^```py\n(.*?)^```", PAGE)
+        (section,) = (each for each in PAGE.split("\n## ") if each.startswith(title))
+        recipe = re.findall(r"(?ms)^```python\n(.*?)^```", section)[-1]
         theirs = train(recipe, prepare, lambda function, budget: function)
         budget = SHARE * max(theirs.peaks)
         monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
@@ -129,7 +130,7 @@ def test_trl(kind, check, tmp_path, monkeypatch):
 
     def prepare():
         model, dataset = llama(layers=1)[0], datasets.Dataset.from_dict(columns)
-        trainer = functools.partial(getattr(trl, f"{kind}Trainer"), processing_class=tokenizer())
+        trainer = getattr(trl, f"{kind}Trainer")
         arguments = getattr(trl, f"{kind}Config")(**settings(tmp_path))
         models = {"model": model, "reference": llama(layers=1)[0]}
         return {f"{kind}Trainer": trainer, "arguments": arguments, "dataset": dataset} | models
@@ -148,7 +149,7 @@ def test_grpo(check, tmp_path, monkeypatch):
         config = llama()[0].config
         config.vocab_size, config.num_hidden_layers, config.intermediate_size = len(WORDS), 4, 8 * WIDTH
         return {
-            "GRPOTrainer": functools.partial(trl.GRPOTrainer, processing_class=tokenizer()),
+            "GRPOTrainer": trl.GRPOTrainer,
             "model": hf.LlamaForCausalLM(config),
             "reward": lambda completions, **_: [float(len(each)) for each in completions],
             "arguments": trl.GRPOConfig(**settings(tmp_path), num_generations=4, **four_tokens),
@@ -178,10 +179,9 @@ def test_a_vision_language_model(check, tmp_path):
             "dataset": [
                 {"input_ids": row, "labels": row, "pixel_values": torch.randn(3, 16, 16)} for row in rows
             ],
-            "collate": hf.default_data_collator,
         }
 
-    check("A vision-language model", prepare)
+    check("Trainer", prepare)
 
 
 def test_lightning(check):

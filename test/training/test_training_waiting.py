@@ -262,11 +262,11 @@ def test_a_summary_is_printed_once_the_plans_have_settled(is_wanted, capsys, mon
     found, printed = ac_compile.summary(model), capsys.readouterr().err
     assert (found.budget, found.steps, found.parts) == (budget, 8, 8)
     assert max(peaks) <= found.peak <= budget
-    assert 4 <= found.repeated < 8 and found.time_over_checkpointing == pytest.approx(
-        (24 + found.repeated) / 32, 0.02
+    assert 4 <= found.recomputed < 8 and found.time_over_checkpointing == pytest.approx(
+        (24 + found.recomputed) / 32, 0.02
     )
     assert list(found.uncompiled) == ["everything"]
-    assert printed.count(f"{found.repeated} repeated") == is_wanted
+    assert printed.count(f"{found.recomputed} recomputed") == is_wanted
 
 
 def test_the_summary_says_why_a_block_is_not_compiled():

@@ -158,6 +158,42 @@ def function_over_ddp():
     )
 
 
+class Penalized(Stack):
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(energy := super().forward(x), x, create_graph=True)
+        return energy + 1000 * slope.square().sum()
+
+
+def gradient_in_the_loss():
+    def spread(model, prepare):
+        return DistributedDataParallel(prepare(model), bucket_cap_mb=0.016)
+
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 16_000):
+        return check(Penalized(depth=3), spread, [(1024, 900)] * 2)
+
+
+class PenalizedOutside(nn.Module):
+    """The function takes the gradient of what DDP returns."""
+
+    def __init__(self, model, prepare):
+        def loss_of(x):
+            x = x.detach().requires_grad_()
+            (slope,) = torch.autograd.grad(energy := model(x), x, create_graph=True)
+            return energy + 1000 * slope.square().sum()
+
+        super().__init__()
+        self.model, self.forward = model, prepare(loss_of)
+
+
+def gradient_through_ddp():
+    def spread(model, prepare):
+        model.__class__ = Stack
+        return PenalizedOutside(DistributedDataParallel(model), prepare)
+
+    return check(Penalized(depth=3), spread, [(1024, 900)] * 2)
+
+
 def function_over_fsdp():
     return check(Stack(), lambda m, prepare: Stepping(sharded(m, lambda same: same), prepare), [(1024,)] * 2)
 
