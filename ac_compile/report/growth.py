@@ -91,7 +91,7 @@ class Growth:
         if is_sequence:
             largest = rounded(largest, ROUGHLY, up=False)
         # At the size that was traced, the real plan knows better.
-        is_within = fits(self._stages.lowest.peak + self._inputs, self._limit)
+        is_within = fits(self._stages.floor.peak + self._inputs, self._limit)
         return max(largest, size) if is_within else min(largest, size - 1)
 
     def _reach(self, growing: dict[Pick, _Growing], size: int) -> int:

@@ -192,8 +192,12 @@ class Stages:
 
     @cached_property
     def lowest(self) -> StepPlan:
-        floor = solver.lowest(self.outline)
-        return solver.choose(self.outline, floor.peak) or floor
+        return solver.choose(self.outline, (floor := solver.lowest(self.outline)).peak) or floor
+
+    @property
+    def floor(self) -> StepPlan:
+        """As low. With offload it is not also the quickest, which takes a search of its own."""
+        return solver.lowest(self.outline) if self.outline.host.nbytes else self.lowest
 
     @property
     def leanest(self) -> StepPlan:
@@ -208,7 +212,7 @@ class Stages:
         return found if found.fits else self.lowest
 
     def curve(self, chosen: StepPlan) -> list[Cost]:
-        high, low = cost_of(self.all_within(FASTEST)), cost_of(self.lowest)
+        high, low = cost_of(self.all_within(FASTEST)), cost_of(self.floor)
         between = (solver.choose(self.outline, budget) for budget in budgets_between(high.peak, low.peak))
         return undominated(
             [high, cost_of(chosen), *map(cost_of, filter(None, between))], low, cost_of(chosen)

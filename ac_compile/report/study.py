@@ -166,7 +166,7 @@ class _Planning:
         if question.parallel.shards > 1 or question.parallel.optimizer_in_backward:
             return True
         limit = self._within_room(question.budget.nbytes)
-        return bool(question.offload) and not question.budget.lowest and fits(self.cut.lowest.peak, limit)
+        return bool(question.offload) and not question.budget.lowest and fits(self.cut.floor.peak, limit)
 
     def run(self, progress: Progress) -> Study:
         progress("planning")
@@ -220,7 +220,7 @@ class _Planning:
                 self.cut.stages, parallel, parallel.sharding(weights, self.captured.blocks), self.cut.host
             )
 
-        floor = self.stages.lowest.peak
+        floor = self.stages.floor.peak
         card = (
             remedies.card_for(self.held.total + floor)
             if fits(floor, asked) and self.room is not None

@@ -7,7 +7,7 @@ from its inputs, and takes the gradient of that. Together the two are one more g
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -57,15 +57,17 @@ Differentiate = Callable[[Derivative, list[Any], list[Tensor]], Gradients]
 class GraphInputs:
     """What one call of a graph was given. Make it just before that call."""
 
-    def __init__(self, args: Sequence[Any], is_kept: bool) -> None:
+    def __init__(self, args: Sequence[Any], is_kept: bool, is_random: bool, written: Collection[int]) -> None:
         """Unless they are kept, they serve only while something else holds them and nothing changes them."""
         self._references = [weakref.ref(arg) if isinstance(arg, Tensor) else arg for arg in args]
         self._versions = [nodes.version(arg) if isinstance(arg, Tensor) else None for arg in args]
         self._kept: dict[int, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
-        self.states = generators.states_for(args) if is_kept else []
+        self.states = generators.states_for(args) if is_kept and is_random else []
         if is_kept:
             with snapshot.watched:
-                self._kept = {at: _keep(arg) for at, arg in enumerate(args) if isinstance(arg, Tensor)}
+                self._kept = {
+                    at: _keep(arg, at in written) for at, arg in enumerate(args) if isinstance(arg, Tensor)
+                }
 
     def release(self) -> None:
         self._kept, self.states = {}, []
@@ -109,10 +111,10 @@ def with_history(tensor: Any, value: Any) -> Any:
     return _Tied.apply(tensor, value) if tensor.requires_grad else value
 
 
-def _keep(tensor: Tensor) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
+def _keep(tensor: Tensor, is_written: bool) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
     """The tensor, another with its history as of now, and its value as of now."""
     tie = tensor if tensor.is_leaf else _Tied.apply(tensor, tensor.detach())
-    return tensor, tie, snapshot.value_for_replay(tensor)
+    return tensor, tie, tensor.detach().clone().detach if is_written else snapshot.value_for_replay(tensor)
 
 
 def differentiable_backward(

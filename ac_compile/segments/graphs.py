@@ -91,6 +91,8 @@ class PlannedGraph:
         self.activations = [place for place, x in given if not isinstance(x, torch.nn.Parameter)]
         self.trained = [place for place, x in given if isinstance(x, torch.nn.Parameter) and x.requires_grad]
         self.trained_bytes: list[int] | None = None
+        self.written: tuple[int, ...] = ()
+        """The places of the inputs that it overwrites, once it has been compiled."""
         self.first: Code | None = None
         """It was compiled while Dynamo waited."""
         self.failure: Failure | None = None
@@ -169,6 +171,7 @@ class PlannedGraph:
 
     def within(self, limits: Limits, caps: Caps, negligible: float = 0.0) -> Code:
         code = self.ask(lambda compiled: compiled.within(limits, caps, negligible))
+        self.written = code.written
         if self.kept.real_inputs is not None and not (self.first and self.is_current(self.first)):
             self.first = code
         if code.has_backward:
@@ -242,8 +245,8 @@ class PlannedGraph:
             self._under_hooks[caps] = code, [*filter(None, earlier), Pending(results, args)]
         if self._detachable and not self._differentiated:
             for index in (*self._detachable, *outputs.scalar_outputs(self.kept)):
-                if results[index].grad_fn is not None:
-                    results[index].register_hook(partial(self._note_gradient, index))
+                if (node := results[index].grad_fn) is not None:  # Dynamo may guard on a tensor's own hooks.
+                    node.register_prehook(partial(self._note_gradient, index, results[index].output_nr))
         return results
 
     def inspect(self, frontiers: Frontiers) -> _Findings:
@@ -307,8 +310,8 @@ class PlannedGraph:
         )
         return replace(self.first, cost=unfit.cost)
 
-    def _note_gradient(self, index: int, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
+    def _note_gradient(self, index: int, number: int, gradients: Sequence[torch.Tensor | None]) -> None:
+        if gradients[number] is not None:
             self._differentiated.add(index)
 
     def _rerun(

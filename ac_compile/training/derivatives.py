@@ -53,7 +53,8 @@ class Derivatives:
         self, step: Step, graph: PlannedGraph, code: Code, args: Sequence[Any], call: Callable[..., Any]
     ) -> Sequence[Any]:
         """`call` runs the code. It is given a way to differentiate the outputs that the code detaches."""
-        inputs, references = GraphInputs(args, self.are_expected), (weakref.ref(step.run), weakref.ref(step))
+        inputs = GraphInputs(args, self.are_expected, graph.is_random, code.written)
+        references = weakref.ref(step.run), weakref.ref(step)
         differentiate = partial(self._differentiate, *references, graph, code, self.are_expected)
 
         def run_code(*given: Any) -> Sequence[Any]:
@@ -69,6 +70,11 @@ class Derivatives:
             return results
 
         return call(run_code, differentiate)
+
+    def kept_for(self, graph: PlannedGraph, args: Sequence[Any]) -> list[Tensor]:
+        """Tensors like the copies that a call holds. A generator has one state to go back to, and its own."""
+        states = [torch.get_rng_state()] * 2 if graph.is_random and self.are_expected else []
+        return [*states, *(args[place] for place in graph.written if self.are_expected)]
 
     def require_differentiable(self, graph: PlannedGraph, code: Code, args: Sequence[Any]) -> None:
         if self.are_expected and any(args[place].requires_grad for place in code.written):

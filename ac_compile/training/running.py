@@ -58,7 +58,8 @@ def run_graph(
 
 def state_of(step: Step, graph: PlannedGraph, args: Sequence[Any]) -> int:
     """What is held so that the graph can run again."""
-    return sum(map(step.recording.bytes_of, graph.kept_for_second_run(args)))
+    kept = *graph.kept_for_second_run(args), *step.run.derivatives.kept_for(graph, args)
+    return sum(map(step.recording.bytes_of, kept))
 
 
 def run_without_backward(step: Step, graph: PlannedGraph, code: Code, args: Sequence[Any]) -> Any:

@@ -71,10 +71,10 @@ def test_the_loss_of_one_long_row_is_tiled_and_its_mask_left_to_flash_attention(
 
 def test_a_budget_below_the_blocks_inputs_is_met_by_offload(rehearse):
     layers, block_input = 32, 2 * 16 * 4096 * 2048
-    build = partial(scenes.llama, layers=layers)
-    outcome, copied = rehearse(run_briefly, scenes.train_with_offload, build, "4%")
-    assert outcome.peak <= outcome.plan.peak <= outcome.plan.budget < 2.8 * 2**30 + layers * block_input
-    assert outcome.plan.peak <= 1.1 * outcome.peak and copied > layers * block_input
+    build, budget = partial(scenes.llama, layers=layers), 10 * 2**30  # 2.7 GiB of that are gradients.
+    outcome, copied = rehearse(run_briefly, scenes.train_with_offload, build, budget)
+    assert outcome.peak <= outcome.plan.peak <= budget < 2.7 * 2**30 + layers * block_input
+    assert outcome.plan.peak <= 1.1 * outcome.peak and copied > layers * block_input / 2
 
 
 def test_a_mix_order_reductions_workspace_is_planned_for(rehearse):

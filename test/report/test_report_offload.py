@@ -65,7 +65,7 @@ def test_offload_makes_a_plan_quicker_within_the_hosts_memory():
     assert roomy.fits and without.host == 0 < short.host <= 50 * block_input < roomy.host
     assert roomy.plan.slowdown < short.plan.slowdown
     _, checkpointing, _, with_offload, _ = without.rivals
-    assert with_offload.peak < checkpointing.peak - 60 * block_input
+    assert with_offload.peak < checkpointing.peak - 40 * block_input  # Gradients take their place.
 
 
 def test_an_optimizer_in_the_backward_leaves_no_gradients():
@@ -94,7 +94,7 @@ def test_what_is_said_to_fit_does_and_no_line_is_given_until_then(plan, tmp_path
 def test_offload_is_advised_where_it_is_enough():
     model, batch = stack(batch=2048, layers=24)
     options = {"device": "h100", "optimizer_in_backward": True}
-    budget = explain(model, batch, **options, budget="min", offload="1GiB").floor
+    budget = explain(model, batch, **options, budget="min").floor - 1
     advised = str(explain(model, batch, **options, budget=budget)).split("would fit with ")[1].split()[0]
     assert explain(model, batch, **options, budget=budget, offload=advised).fits
 

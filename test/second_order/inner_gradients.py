@@ -97,5 +97,5 @@ def check(model, loss, batches, share=None, between=lambda step: None, **options
     assert_same(found, expected)
     assert not share or max(peaks) <= budget, (peaks, budget)
     messages = [str(each.message) for each in heard if each.category is UserWarning]
-    assert not [message for message in messages if "Could not compile" in message or "budget" in message]
+    assert not any("Could not compile" in message or "budget" in message for message in messages), messages
     return messages

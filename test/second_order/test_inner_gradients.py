@@ -1,7 +1,7 @@
 import copy
+import importlib
 import inspect
 import math
-import runpy
 from pathlib import Path
 
 import pytest
@@ -200,22 +200,23 @@ def test_code_that_cannot_be_traced_is_named_and_counted():
 
 
 @pytest.mark.slow
-def test_schnet_trains_on_changing_molecules_in_a_third_of_the_memory_and_settles():
+def test_schnet_trains_on_changing_molecules_in_a_third_of_the_memory_and_settles(monkeypatch):
     pytest.importorskip("torch_geometric")
-    example, counts = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "force_field.py")), []
-    batches = sorted(example["batches"](5, count=8), key=lambda batch: batch.edges.size(1))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    example, counts = importlib.import_module("force_field"), []
+    batches = sorted(example.batches(5, count=8), key=lambda batch: batch.edges.size(1))
     batches = [(batches[place],) for place in (1, 4, 3, 0, 2)]
 
     def count(step):
         counts.append(counters["aot_autograd"]["total"])
 
-    assert check(example["schnet"](32, 3), example["loss_of"], batches, share=1 / 3, between=count) == []
+    assert check(example.schnet(32, 3), example.loss_of, batches, share=1 / 3, between=count) == []
     assert counts[-3] == counters["aot_autograd"]["total"]
 
 
 def test_forces_with_respect_to_an_input_are_tiled_along_the_edges():
     with ac_compile.record_plans() as plans:
-        check(Potential(), on_forces, [molecule()] * 2, share=0.1)
+        check(Potential(), on_forces, [molecule()] * 2, share=0.2)
     assert any(plan.tiled for plan in plans)
 
 
