@@ -162,8 +162,10 @@ def _with_a_graph(
     node: Any,
     incoming: dict[int, Tensor],
 ) -> Gradients:
-    # Any other is an input that the graph overwrote, for which `differentiate` refuses.
     known = {number: gradient for number, gradient in incoming.items() if number in outputs}
+    # Autograd may fill in zeros for an output that cannot be differentiated. Nothing else may be left out.
+    if any(incoming[number].any() for number in incoming.keys() - known.keys()):
+        raise NotKept
     slots: dict[tuple[int, ...], int] = {}
     for slot, edge in nodes.wanted_edges(node).items():
         slots.setdefault(inputs.places_of(edge), slot)

@@ -76,8 +76,9 @@ class Derivatives:
         states = [torch.get_rng_state()] * 2 if graph.is_random and self.are_expected else []
         return [*states, *(args[place] for place in graph.written if self.are_expected)]
 
-    def require_differentiable(self, graph: PlannedGraph, code: Code, args: Sequence[Any]) -> None:
-        if self.are_expected and any(args[place].requires_grad for place in code.written):
+    def require_differentiable(self, graph: PlannedGraph, args: Sequence[Any]) -> None:
+        is_written = any(args[place].requires_grad for place in graph.written)
+        if self.are_expected and (is_written or graph.kept.writes_into_a_history):
             raise CannotCompile(Failure(graph.name, OVERWRITES))
 
     def warn_if_in_pieces(self, step: Step) -> None:
@@ -107,7 +108,8 @@ class Derivatives:
         incoming: list[Tensor],
     ) -> Gradients:
         self._note()
-        is_repeatable = not (graph.is_random or code.written or graph.kept.has_custom_functions)
+        writes = code.written or graph.kept.writes_into_a_history
+        is_repeatable = not (graph.is_random or writes or graph.kept.has_custom_functions)
         if not (was_expected or is_repeatable):
             raise NotKept
         for place in code.written:

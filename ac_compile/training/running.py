@@ -33,7 +33,7 @@ def run_graph(
     # Until the precedents part, whichever plan leaves most room.
     code = min(planned, key=lambda each: (each.cost.held, each.cost.peak), default=None)
     code = graph.ready(args, lambda: code or unplanned())
-    step.run.derivatives.require_differentiable(graph, code, args)
+    step.run.derivatives.require_differentiable(graph, args)
     if graph.failure:
         step.failures.append(graph.failure)
     state = state_of(step, graph, args)

@@ -178,7 +178,7 @@ def _run_alone(step: Step | None, graph: PlannedGraph, args: Sequence[Any]) -> A
     try:
         code = graph.ready(args, lambda: graph.extreme(limits, graph.caps_of(args)))
         if step:
-            step.run.derivatives.require_differentiable(graph, code, args)
+            step.run.derivatives.require_differentiable(graph, args)
     except CannotCompile as error:
         if step:
             step.failures.append(error.failure)

@@ -63,6 +63,12 @@ def by_attribute(model, x):
     return slope_of(model(x), x).square().mean()
 
 
+def unless_compiling(model, x):
+    if not torch.compiler.is_compiling():
+        x.requires_grad_()
+    return slope_of(model(x), x).square().mean()
+
+
 def with_unused(model, x):
     x, spare = x.detach().requires_grad_(), torch.ones_like(x).requires_grad_()
     y = model(x).sum()
@@ -70,6 +76,21 @@ def with_unused(model, x):
     filled = torch.autograd.grad(y, [x, spare], create_graph=True, materialize_grads=True)
     assert found[1] is None
     return (found[0] * filled[0] + filled[1]).mean()
+
+
+def unused_as_far_as_a_graph_can_see(model, x):
+    x = x.detach().requires_grad_()
+    y = broken(model(x)).sum()
+    return y + torch.autograd.grad(y, x, create_graph=True, materialize_grads=True)[0].square().sum()
+
+
+def with_a_write_to_an_input(model, x):
+    x, total = x.detach().requires_grad_(), torch.zeros(len(x), 1)
+    torch._dynamo.graph_break()
+    total += model(x)
+    y = x.sin()
+    torch._dynamo.graph_break()
+    return slope_of(total.square() * y, x).square().mean()
 
 
 def meta_learning(model, x, between=lambda y: y):
@@ -131,7 +152,9 @@ LOSSES = [
     twice,
     twice_with_breaks,
     by_attribute,
+    unless_compiling,
     with_unused,
+    unused_as_far_as_a_graph_can_see,
     meta_learning,
     meta_learning_with_breaks,
     by_func_grad,
@@ -147,6 +170,14 @@ LOSSES = [
 @pytest.mark.parametrize("loss", LOSSES)
 def test_the_gradients_are_eagers(loss):
     check(mlp(2), loss, FEW)
+
+
+def test_a_graph_that_gives_an_input_a_history_runs_uncompiled():
+    model = mlp(1)
+    expected = train(copy.deepcopy(model), with_a_write_to_an_input, FEW)[1]
+    compiled = ac_compile.compile(with_a_write_to_an_input, "1GiB", compiler="aot_eager")
+    with pytest.warns(UserWarning, match="overwrites an input"):
+        assert_same(train(model, compiled, FEW)[1], expected)
 
 
 @pytest.mark.parametrize("loss", [penalty, with_a_break, twice, by_func_grad])

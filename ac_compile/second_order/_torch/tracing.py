@@ -19,17 +19,22 @@ from torch._dynamo.exc import TorchRuntimeError, unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, GlobalStateSource
-from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable, VariableTracker
+from torch._dynamo.variables import (
+    ConstantVariable,
+    TensorVariable,
+    TorchInGraphFunctionVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import AutogradFunctionVariable, produce_trampoline_autograd_apply
 from torch._guards import TracingContext
 
-from ...joint.passes import ancestors
 from ...lasting import WhileNeeded
 from ..functions import guard_for
 from .counts import read_ahead
 
 _LEAK_CHECK = "_check_requires_grad_intermediate_outputs"
+_IS_COMPILING = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling
 _CONSEQUENCES = "requires_grad", "autograd.grad", "torch.autograd.grad"
 """In the reasons for graph breaks that only follow from another, or come before the gradient's input."""
 _is_on: ContextVar[bool] = ContextVar("ac_compile_traces_gradients", default=False)
@@ -88,6 +93,9 @@ def _patched() -> Iterator[None]:
     def call(variable: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if variable.value is torch.autograd.grad and _is_on.get():
             return _trace_grad(tx, args, kwargs)
+        # Some code leaves `requires_grad_()` out when it is compiled, and then has no gradient to take.
+        if variable.value in _IS_COMPILING and _is_on.get() and "requires_grad_" in tx.f_code.co_names:
+            return ConstantVariable.create(False)
         return call_function(variable, tx, args, kwargs)
 
     def apply(variable: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -121,23 +129,22 @@ def _trace_grad(tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _break("torch.autograd.grad does not create a graph")
     if tx.output.current_tracer is not tx.output.root_tracer:
         _break("torch.autograd.grad is called inside a region")
-    _require_whole_history(tx, _tensors(given["outputs"]), _examples(given["inputs"]))
+    _require_whole_history(tx, _examples(given["inputs"]))
     return _as_one_node(tx, torch.autograd.grad, args, kwargs)
 
 
-def _require_whole_history(tx: Any, outputs: list[Any], sources: list[torch.Tensor]) -> None:
+def _require_whole_history(tx: Any, sources: list[torch.Tensor]) -> None:
     """The trace knows nothing of what leads to its inputs, or of their hooks."""
-    read = ancestors(list(tx.output.graph.nodes), [output.as_proxy().node for output in outputs])
-    inputs = [node for node in tx.output.graph.find_nodes(op="placeholder") if node in read]
-    inputs = [node for node in inputs if getattr(node.meta["example_value"], "requires_grad", False)]
-    wanted = [node for node in inputs if any(node.meta["example_value"] is source for source in sources)]
-    for node in inputs:
-        argument = node.meta["grapharg"]
+    given = {node: node.meta["example_value"] for node in tx.output.graph.find_nodes(op="placeholder")}
+    wanted = {node for node, value in given.items() if any(value is source for source in sources)}
+    for node, value in given.items():
+        argument = node.meta.get("grapharg")
         if node in wanted:
             if argument.example._backward_hooks is not None:
                 _break("torch.autograd.grad is taken with respect to a tensor that has hooks")
             _guard_attribute(argument.source, "_backward_hooks")
-        if set(wanted) - {node} and not isinstance(argument.example, torch.nn.Parameter):
+        is_differentiated = getattr(value, "requires_grad", False)
+        if is_differentiated and wanted - {node} and not isinstance(argument.example, torch.nn.Parameter):
             if not argument.example.is_leaf:
                 _break("torch.autograd.grad may lead back into an earlier graph")
             _guard_attribute(argument.source, "is_leaf")
@@ -174,14 +181,10 @@ def _guard_attribute(source: Any, name: str) -> None:
     install_guard(AttrSource(source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
-def _tensors(variables: Any) -> list[Any]:
+def _examples(variables: Any) -> list[torch.Tensor]:
     found: list[Any] = []
     VariableTracker.visit(lambda variable: found.append(variable.realize()), variables)
-    return [variable for variable in found if isinstance(variable, TensorVariable)]
-
-
-def _examples(variables: Any) -> list[torch.Tensor]:
-    return [variable.as_proxy().node.meta["example_value"] for variable in _tensors(variables)]
+    return [each.as_proxy().node.meta["example_value"] for each in found if isinstance(each, TensorVariable)]
 
 
 def _break(reason: str) -> NoReturn:

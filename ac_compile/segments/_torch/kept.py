@@ -104,6 +104,12 @@ class Kept:
     def has_custom_functions(self) -> bool:
         return any(ops.name_of(node.target) == "autograd_function_apply" for node in self.module.graph.nodes)
 
+    @cached_property
+    def writes_into_a_history(self) -> bool:
+        """Whether it overwrites an input that has a gradient, or gets one by that."""
+        given = map(example_of, self.module.graph.find_nodes(op="placeholder"))
+        return any(isinstance(x, Tensor) and x._version and x.grad_fn is not None for x in given)
+
     def run_as_traced(self, *args: Any) -> Any:
         """Uncompiled. A graph that ends at a break may leave gradients switched."""
         with torch.set_grad_enabled(self._grad_enabled):
