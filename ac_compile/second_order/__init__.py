@@ -8,7 +8,7 @@ backward then runs as a graph of its own, which can be differentiated in turn.
 from ._torch.tracing import assuming_new_leaves, breaks_so_far, lines_of_breaks, tracing_gradients
 from .backward import (
     Derivative,
-    Differentiate,
+    Differentiator,
     GraphInputs,
     NotKept,
     differentiable_backward,
@@ -19,7 +19,7 @@ from .source import Usage, usage_of
 
 __all__ = [
     "Derivative",
-    "Differentiate",
+    "Differentiator",
     "GraphInputs",
     "NotKept",
     "Usage",

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -48,10 +48,6 @@ class Derivative:
         results = graph(*args)
         outputs = [nodes.base_of(results[at]) if is_base else results[at] for at, is_base in self.outputs]
         return torch.autograd.grad(outputs, views, incoming, create_graph=True, allow_unused=True)
-
-
-Differentiate = Callable[[Derivative, list[Any], list[Tensor]], Gradients]
-"""Runs a derivative on these arguments and incoming gradients."""
 
 
 class GraphInputs:
@@ -117,51 +113,53 @@ def _keep(tensor: Tensor, is_written: bool) -> tuple[Tensor, Tensor, Callable[[]
     return tensor, tie, tensor.detach().clone().detach if is_written else snapshot.value_for_replay(tensor)
 
 
-def differentiable_backward(
-    results: Sequence[Any],
-    args: Sequence[Any],
-    inputs: GraphInputs,
-    differentiate: Differentiate,
-    around: Callable[[Callable[[], Gradients]], Gradients],
-    on_miss: Callable[[], None],
-) -> None:
-    """After a compiled graph's call. `around` runs its usual backward."""
+class Differentiator(Protocol):
+    """One call of a graph's code, and its backward in either form."""
+
+    inputs: GraphInputs
+
+    def __call__(self, *args: Any) -> Sequence[Any]: ...
+
+    def differentiate(self, derivative: Derivative, args: list[Any], incoming: list[Tensor]) -> Gradients:
+        """May raise NotKept."""
+
+    def run_usual(self, backward: Callable[[], Gradients]) -> Gradients: ...
+
+    def note_created_graph(self) -> None: ...
+
+
+def differentiable_backward(results: Sequence[Any], args: Sequence[Any], call: Differentiator) -> None:
+    """After a compiled graph's call."""
     node, outputs = nodes.node_of(results, args)
     if node is not None:
-        nodes.answer_for(node, partial(_backward, inputs, outputs, differentiate, around, on_miss))
+        nodes.answer_for(node, partial(_backward, call, outputs))
 
 
 def _backward(
-    inputs: GraphInputs,
+    call: Differentiator,
     outputs: dict[int, tuple[int, bool]],
-    differentiate: Differentiate,
-    around: Callable[[Callable[[], Gradients]], Gradients],
-    on_miss: Callable[[], None],
     node: Any,
     incoming: list[Tensor | None],
     usual: Callable[[], Gradients],
 ) -> Gradients:
     if not torch.is_grad_enabled():
         if not dispatch.backward_retains_graph():
-            inputs.release()
-        return around(usual)
+            call.inputs.release()
+        return call.run_usual(usual)
+    call.note_created_graph()
     given = {number: gradient for number, gradient in enumerate(incoming) if gradient is not None}
     try:
-        return _with_a_graph(inputs, outputs, differentiate, node, given)
+        return _with_a_graph(call, outputs, node, given)
     except NotKept:
-        on_miss()
         with torch.no_grad():
-            found = around(usual)
-        return refusing_another_backward(found, [*inputs.alive(), *given.values()])
+            found = call.run_usual(usual)
+        return refusing_another_backward(found, [*call.inputs.alive(), *given.values()])
 
 
 def _with_a_graph(
-    inputs: GraphInputs,
-    outputs: dict[int, tuple[int, bool]],
-    differentiate: Differentiate,
-    node: Any,
-    incoming: dict[int, Tensor],
+    call: Differentiator, outputs: dict[int, tuple[int, bool]], node: Any, incoming: dict[int, Tensor]
 ) -> Gradients:
+    inputs = call.inputs
     known = {number: gradient for number, gradient in incoming.items() if number in outputs}
     # Autograd may fill in zeros for an output that cannot be differentiated. Nothing else may be left out.
     if any(incoming[number].any() for number in incoming.keys() - known.keys()):
@@ -171,7 +169,7 @@ def _with_a_graph(
         slots.setdefault(inputs.places_of(edge), slot)
     derivative = Derivative(tuple(outputs[number] for number in known), tuple(slots))
     with generators.rewound(inputs.states):
-        found = differentiate(derivative, inputs.as_they_were(), list(known.values()))
+        found = call.differentiate(derivative, inputs.as_they_were(), list(known.values()))
     by_slot = dict(zip(slots.values(), found, strict=True))
     return tuple(map(by_slot.get, range(len(node.needs_input_grad))))
 

@@ -24,7 +24,7 @@ from ..graph import AS_TAGGED, LEANEST, LOWEST, Caps, Code, CompiledGraph, Limit
 from ..graph.frontiers import Frontiers
 from ..joint import symbols
 from ..rounding import rounded
-from ..second_order import Differentiate
+from ..second_order import Differentiator
 from ..watch import Pending, watching
 from . import outputs
 from ._torch import dynamo
@@ -231,13 +231,14 @@ class PlannedGraph:
         code: Code,
         args: Sequence[Any],
         on_rerun: Callable[[Code], None],
-        run_code: Callable[..., Any],
-        differentiate: Differentiate | None,
+        call: Differentiator | None,
     ) -> Sequence[Any]:
-        """`run_code` is `code.run`, or something around it."""
+        """Outside a step there is no `call`, and the code is run as it is."""
+        run_code = call or code.run
+        results: Sequence[Any]
         if code.detached:
             rerun = partial(self._rerun, on_rerun)
-            results = run_detaching(run_code, rerun, differentiate, args, code.detached, self.is_random)
+            results = run_detaching(run_code, rerun, call, args, code.detached, self.is_random)
         else:
             results = run_code(*args)
         if watching.has_saved_tensor_hooks() and dispatch.backward_id() is None:
@@ -322,7 +323,7 @@ class PlannedGraph:
         if not self.kept.satisfies(args, code.conditions):
             raise RuntimeError(
                 "An output that had not been differentiated before got a gradient, and the backward for it "
-                "does not serve these sizes. Differentiate it in the first step too, or pass dynamic=False."
+                "does not serve these sizes. Differentiator it in the first step too, or pass dynamic=False."
             )
         on_rerun(code)
         return code.run(*args)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..eager import dispatch, generators, snapshot, tensors
 from ..eager.foreign import is_foreign
-from ..second_order import Derivative, Differentiate, NotKept, refusing_another_backward, with_history
+from ..second_order import Derivative, Differentiator, NotKept, refusing_another_backward, with_history
 from ..watch import watching
 
 Rerun = Callable[[Sequence[Any], set[int]], Sequence[Any]]
@@ -28,13 +28,13 @@ Arguments = Callable[[], list[Any]]
 def run_detaching(
     run: Callable[..., Any],
     rerun: Rerun,
-    differentiate: Differentiate | None,
+    differentiator: Differentiator | None,
     args: Sequence[Any],
     detached: frozenset[int],
     is_random: bool,
 ) -> list[Any]:
     with snapshot.watched:
-        call = _SecondRun(rerun, differentiate, args, sorted(detached), is_random)
+        call = _SecondRun(rerun, differentiator, args, sorted(detached), is_random)
         outputs = list(run(*args))
     nodes = [out.grad_fn for out in outputs if isinstance(out, Tensor) and not _is_among(out, args)]
     attached = _Attach.apply(call, [outputs[index] for index in call.detached], *filter(_needs_grad, args))
@@ -68,12 +68,12 @@ class _SecondRun:
     def __init__(
         self,
         rerun: Rerun,
-        differentiate: Differentiate | None,
+        differentiator: Differentiator | None,
         args: Sequence[Any],
         detached: list[int],
         is_random: bool,
     ) -> None:
-        self.rerun, self.differentiate, self.detached = rerun, differentiate, detached
+        self.rerun, self.differentiator, self.detached = rerun, differentiator, detached
         settled = [tensors.clone_with_strides(arg) if is_copied(arg) else arg for arg in args]
         self.args: tuple[Sequence[Any], Arguments] | None = args, arguments_for_replay(settled)
         self.states = generators.states_for(args) if is_random else []
@@ -85,12 +85,13 @@ class _SecondRun:
                 "Pass retain_graph=True to the first backward."
             )
         given, as_they_were = self.args
-        if torch.is_grad_enabled() and self.differentiate:
-            sources = tuple((place,) for place, arg in enumerate(given) if _needs_grad(arg))
-            derivative = Derivative(tuple((index, False) for index in incoming), sources)
+        if torch.is_grad_enabled() and self.differentiator:
+            self.differentiator.note_created_graph()
+            places = tuple((place,) for place, arg in enumerate(given) if _needs_grad(arg))
+            derivative = Derivative(tuple((index, False) for index in incoming), places)
             args = list(map(with_history, given, as_they_were()))
             with suppress(NotKept), generators.rewound(self.states):
-                return self.differentiate(derivative, args, list(incoming.values()))
+                return self.differentiator.differentiate(derivative, args, list(incoming.values()))
         args = [
             old.detach().requires_grad_() if _needs_grad(arg) else old
             for arg, old in zip(given, as_they_were(), strict=True)

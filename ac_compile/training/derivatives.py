@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +26,6 @@ from ..segments.graphs import PlannedGraph
 from .frames import GRADIENT_FRAME
 from .step import Step, current
 
-if TYPE_CHECKING:
-    from .run import Run
-
 Gradients = Sequence[Tensor | None]
 OVERWRITES = "it overwrites an input that has a gradient, and a gradient may be taken through it"
 
@@ -40,6 +37,7 @@ class Derivatives:
         self.options: dict[str, Any] = {}
         """Those of torch.compile."""
         self.were_met = False
+        """A backward with `create_graph=True` has reached one of the run's graphs."""
         self.breaks: list[str] = []
         """The lines at which Dynamo has broken the run's graphs."""
         self._compiled: dict[tuple[Kept, Derivative], Callable[..., Gradients]] = {}
@@ -48,28 +46,6 @@ class Derivatives:
     @property
     def are_expected(self) -> bool:
         return self.options["backend"].takes_gradients
-
-    def run(
-        self, step: Step, graph: PlannedGraph, code: Code, args: Sequence[Any], call: Callable[..., Any]
-    ) -> Sequence[Any]:
-        """`call` runs the code. It is given a way to differentiate the outputs that the code detaches."""
-        inputs = GraphInputs(args, self.are_expected, graph.is_random, code.written)
-        references = weakref.ref(step.run), weakref.ref(step)
-        differentiate = partial(self._differentiate, *references, graph, code, self.are_expected)
-
-        def run_code(*given: Any) -> Sequence[Any]:
-            results = code.run(*given)
-            second_order.differentiable_backward(
-                results,
-                given,
-                inputs,
-                differentiate,
-                partial(_within_its_plan, weakref.ref(step)),
-                self._note,
-            )
-            return results
-
-        return call(run_code, differentiate)
 
     def kept_for(self, graph: PlannedGraph, args: Sequence[Any]) -> list[Tensor]:
         """Tensors like the copies that a call holds. A generator has one state to go back to, and its own."""
@@ -93,48 +69,14 @@ class Derivatives:
                 stacklevel=2,
             )
 
-    def _note(self) -> None:
-        self.were_met = True
-
-    def _differentiate(
-        self,
-        owner: Callable[[], Run | None],
-        reference: Callable[[], Step | None],
-        graph: PlannedGraph,
-        code: Code,
-        was_expected: bool,
-        derivative: Derivative,
-        args: list[Any],
-        incoming: list[Tensor],
-    ) -> Gradients:
-        self._note()
-        writes = code.written or graph.kept.writes_into_a_history
-        is_repeatable = not (graph.is_random or writes or graph.kept.has_custom_functions)
-        if not (was_expected or is_repeatable):
-            raise NotKept
-        for place in code.written:
-            args[place] = args[place].clone()
-        compute = partial(self._compute, graph.kept, derivative, args, incoming)
-        run, step = owner(), reference()
-        if step and step.is_running:
-            step.recording.has_created_graph = True
-            with ExitStack() as stack:  # On a GPU this is another thread.
-                stack.callback(current.reset, current.set(step))
-                return compute()
-        if run:
-            return run.step(compute, (args, incoming), {}, earlier=step)
-        return derivative.of(graph.kept.run_as_traced, args, incoming)
-
-    def _compute(
+    def compute(
         self, kept: Kept, derivative: Derivative, args: list[Any], incoming: list[Tensor]
     ) -> Gradients:
         if (kept, derivative) not in self._compiled:
             self._compiled[kept, derivative] = self._compile(kept, derivative)
-        traced = [*kept.inputs, *(example_of(kept.outputs[at]) for at, is_base in derivative.outputs)]
-        pairs = [
-            (x, like) for x, like in zip((*args, *incoming), traced, strict=True) if isinstance(x, Tensor)
-        ]
-        varying = [(x, dim) for x, like in pairs if x.dim() == like.dim() for dim in _varying_dims(like)]
+        traced = [*kept.inputs, *(example_of(kept.outputs[at]) for at, _ in derivative.outputs)]
+        pairs = zip((*args, *incoming), traced, strict=True)
+        varying = [(value, dim) for value, like in pairs for dim in _varying_dims(value, like)]
         with (
             kept.modes(),
             torch.enable_grad(),
@@ -156,19 +98,60 @@ class Derivatives:
         return partial(torch.compile(with_own_cache(_enter, GRADIENT_FRAME), **options), gradients)
 
 
+class DifferentiableCall:
+    """One call of a graph's code. Its autograd node owns it, so it holds the step and the run weakly."""
+
+    def __init__(self, step: Step, graph: PlannedGraph, code: Code, args: Sequence[Any]) -> None:
+        self._step, self._run = weakref.ref(step), weakref.ref(step.run)
+        self._derivatives, self._graph, self._code = step.run.derivatives, graph, code
+        self._was_expected = self._derivatives.are_expected
+        self.inputs = GraphInputs(args, self._was_expected, graph.is_random, code.written)
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        results = self._code.run(*args)
+        second_order.differentiable_backward(results, args, self)
+        return results
+
+    def note_created_graph(self) -> None:
+        self._derivatives.were_met = True
+        if step := self._running_step():
+            step.recording.has_created_graph = True
+
+    def differentiate(self, derivative: Derivative, args: list[Any], incoming: list[Tensor]) -> Gradients:
+        kept = self._graph.kept
+        writes = self._code.written or kept.writes_into_a_history
+        if not self._was_expected and (self._graph.is_random or writes or kept.has_custom_functions):
+            raise NotKept
+        for place in self._code.written:
+            args[place] = args[place].clone()
+        compute = partial(self._derivatives.compute, kept, derivative, args, incoming)
+        if step := self._running_step():
+            with ExitStack() as stack:  # On a GPU this is another thread.
+                stack.callback(current.reset, current.set(step))
+                return compute()
+        if run := self._run():
+            return run.step(compute, (args, incoming), {}, earlier=self._step())
+        return derivative.of(kept.run_as_traced, args, incoming)
+
+    def run_usual(self, backward: Callable[[], Gradients]) -> Gradients:
+        """During the forward, as when forces are evaluated, it must not be taken for eager code."""
+        if not ((step := self._running_step()) and step.is_watched):
+            return backward()
+        step.recording.hold_through_backward()
+        found = step.recording.watcher.ignoring(backward)
+        step.recording.opaque([], found, 0)
+        return found
+
+    def _running_step(self) -> Step | None:
+        step = self._step()
+        return step if step and step.is_running else None
+
+
 def _enter(gradients: Callable[..., Gradients], *values: Any) -> Gradients:
     return gradients(*values)
 
 
-def _varying_dims(traced: Tensor) -> list[int]:
+def _varying_dims(value: Any, traced: Any) -> list[int]:
+    if not isinstance(value, Tensor) or value.dim() != traced.dim():  # It may be the gradient of a base.
+        return []
     return [dim for dim, size in enumerate(traced.shape) if not isinstance(symbols.expression(size), int)]
-
-
-def _within_its_plan(reference: Callable[[], Step | None], backward: Callable[[], Gradients]) -> Gradients:
-    """A backward that runs during the forward is no eager code."""
-    if not ((step := reference()) and step.is_running and step.is_watched):
-        return backward()
-    step.recording.hold_through_backward()
-    found = step.recording.watcher.ignoring(backward)
-    step.recording.opaque([], found, 0)
-    return found

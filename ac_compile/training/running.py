@@ -14,10 +14,10 @@ from ..segments.graphs import PlannedGraph
 from ..segments.offers import GraphCall
 from ..step import Call
 from ..watch import Place
+from .derivatives import DifferentiableCall
 from .step import Step
 
-RunCode = Callable[..., Sequence[Any]]
-"""Is given the code, and what `Derivatives.run` gives."""
+RunCode = Callable[[Code, DifferentiableCall], Sequence[Any]]
 
 
 def run_graph(
@@ -43,8 +43,8 @@ def run_graph(
     step.make_room(code.cost.peak + state)
     on_rerun = partial(step.run.judge.check_rerun, weakref.ref(step), len(step.segments.calls))
     with nullcontext() if run else step.saving() as saves:
-        plainly = partial(graph.run, code, args, on_rerun)
-        results = step.run.derivatives.run(step, graph, code, args, partial(run, code) if run else plainly)
+        differentiable = DifferentiableCall(step, graph, code, args)
+        results = run(code, differentiable) if run else graph.run(code, args, on_rerun, differentiable)
     if saves:
         step.offloading.note_graph(saves, args, results)
     trained = [args[place] for place in graph.trained]

@@ -19,6 +19,7 @@ from ..segments.sections import Sections
 from ..segments.uncompiled import UncompiledGraph
 from ..watch import watching
 from . import layouts, running
+from .derivatives import DifferentiableCall
 from .forward import policy_for
 from .layouts import Choice, Layout
 from .step import Step, current
@@ -125,9 +126,9 @@ class TracedGraph:
             call = layouts.section_call(step, sections, place, graph.caps_of(inputs))
             unplanned = choice.code_at(place) or partial(layouts.first_code, step, call)
 
-            def run_in_stack(code: Code, run_code: Callable[..., Any], _: object) -> Sequence[Any]:
+            def run_in_stack(code: Code, call: DifferentiableCall) -> Sequence[Any]:
                 handed = sections.place_of_earlier_output(place) if place > remade[0] else None
-                first, again = (partial(_laid_out, sections, place, each) for each in (run_code, code.run))
+                first, again = (partial(_laid_out, sections, place, each) for each in (call, code.run))
                 return [stack.run(first, inputs, handed, graph.is_random, again)]
 
             # Each is made again from the one before, so the stack ends at one that has run uncompiled.
@@ -186,8 +187,8 @@ def _run_alone(step: Step | None, graph: PlannedGraph, args: Sequence[Any]) -> A
     if not code.has_backward:
         return code.run(*args)
     record(code.plan)
-    run = partial(graph.run, code, args, lambda _: None)
-    return step.run.derivatives.run(step, graph, code, args, run) if step else run(code.run, None)
+    call = DifferentiableCall(step, graph, code, args) if step else None
+    return graph.run(code, args, lambda _: None, call)
 
 
 def _laid_out(sections: Sections, place: int, run: Callable[..., Any], args: Sequence[Any]) -> Any:

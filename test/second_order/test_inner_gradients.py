@@ -398,6 +398,7 @@ def test_an_inputs_own_gradient_is_eagers():
     torch.testing.assert_close(ours.grad, eagers.grad)
 
 
+@pytest.mark.assumption
 def test_explain_gives_a_peak_that_compile_keeps():
     model, x = mlp(), points()
     usual = train(model, twice, [(x,)])[0][0]

@@ -38,7 +38,7 @@ class Steps:
     def compile(self, function, budget=None):
         if not callable(function):
             return functools.partial(self.compile, budget=function)
-        compiled = self._compile(function, budget)
+        compiled = self.compiled = self._compile(function, budget)
 
         @functools.wraps(function)
         def watched(*args, **kwargs):
@@ -84,6 +84,9 @@ def check(monkeypatch, tmp_path):
         assert len(ours.peaks) == STEPS and max(ours.peaks) <= budget
         torch.testing.assert_close(ours.gradients, theirs.gradients, rtol=2e-3, atol=1e-5)
         assert ours.graphs[-1] == ours.graphs[-2]
+        assert (
+            not ours.compiled.ac_compile_run.derivatives.are_expected
+        )  # A false alarm would slow the start.
 
     return run
 

@@ -39,17 +39,17 @@ def version(tensor: Tensor) -> int:
 
 def answer_for(node: Any, backward: Backward) -> None:
     """The engine looks these methods up on the node itself. A box lets it free gradients as it goes."""
-    reference = weakref.ref(node)
+    reference, kind = weakref.ref(node), type(node)
 
     @dispatch.runs_uncompiled
     def apply(*gradients: Tensor | None) -> Gradients:
         own = reference()
-        return backward(own, list(gradients), partial(type(own).apply, own, *gradients))
+        return backward(own, list(gradients), partial(kind.apply, own, *gradients))
 
     @dispatch.runs_uncompiled
     def apply_boxed(box: list[Tensor | None]) -> Gradients:
         own = reference()
-        return backward(own, box, partial(type(own).apply_boxed, own, box))
+        return backward(own, box, partial(kind.apply_boxed, own, box))
 
     node.apply, node.apply_boxed = apply, apply_boxed
 

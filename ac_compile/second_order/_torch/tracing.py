@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -54,16 +54,17 @@ def tracing_gradients() -> Iterator[None]:
 @contextmanager
 def assuming_new_leaves() -> Iterator[None]:
     """For a trace that will never run: `requires_grad_()` makes a new leaf, and leaves an input as it is."""
-
-    def requires_grad_(variable: Any, tx: Any, requires_grad: Any = True) -> Any:
-        is_wanted = requires_grad is True or requires_grad.as_python_constant()
-        if is_wanted and not variable.requires_grad:
-            variable.proxy = _as_one_node(tx, _new_leaf, [variable], {}).as_proxy()
-            variable.requires_grad = True
-        return variable
-
-    with tracing_gradients(), patch.object(TensorVariable, "method_requires_grad_", requires_grad_):
+    with tracing_gradients(), _intercepting(TensorVariable, "call_method", _assume_new_leaf):
         yield
+
+
+def _assume_new_leaf(variable: Any, tx: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if name != "requires_grad_" or not all(each.as_python_constant() for each in (*args, *kwargs.values())):
+        return None
+    if not variable.requires_grad:
+        variable.proxy = _as_one_node(tx, _new_leaf, [variable], {}).as_proxy()
+        variable.requires_grad = True
+    return variable
 
 
 def _new_leaf(tensor: torch.Tensor) -> torch.Tensor:
@@ -84,41 +85,49 @@ def lines_of_breaks(since: int) -> list[str]:
 @WhileNeeded
 @contextmanager
 def _patched() -> Iterator[None]:
-    call_function, call_apply = (
-        TorchInGraphFunctionVariable.call_function,
-        AutogradFunctionVariable.call_apply,
-    )
-    check_leaks, method_item = getattr(OutputGraph, _LEAK_CHECK, None), TensorVariable.method_item
-
-    def call(variable: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if variable.value is torch.autograd.grad and _is_on.get():
-            return _trace_grad(tx, args, kwargs)
-        # Some code leaves `requires_grad_()` out when it is compiled, and then has no gradient to take.
-        if variable.value in _IS_COMPILING and _is_on.get() and "requires_grad_" in tx.f_code.co_names:
-            return ConstantVariable.create(False)
-        return call_function(variable, tx, args, kwargs)
-
-    def apply(variable: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_differentiated = any(x.requires_grad for x in _examples((args, kwargs)))
-        if _is_on.get() and is_differentiated and torch.is_grad_enabled():
-            return _trace_apply(variable.fn_cls, tx, args, kwargs)
-        return call_apply(variable, tx, args, kwargs)
-
-    def item(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        number = read_ahead(tx, variable.as_proxy().node) if _is_on.get() else None
-        return method_item(variable, tx, *args, **kwargs) if number is None else number
-
-    def check(output: Any, returned: list[Any], tx: Any) -> None:
-        if check_leaks and (not _is_on.get() or _returns_a_new_leaf(output, returned)):
-            check_leaks(output, returned, tx)
-
     with ExitStack() as stack:
-        stack.enter_context(patch.object(TorchInGraphFunctionVariable, "call_function", call))
-        stack.enter_context(patch.object(AutogradFunctionVariable, "call_apply", apply))
-        stack.enter_context(patch.object(TensorVariable, "method_item", item))
-        if check_leaks:  # An older Dynamo breaks the graph at every `requires_grad_()`.
-            stack.enter_context(patch.object(OutputGraph, _LEAK_CHECK, check))
+        stack.enter_context(_intercepting(TorchInGraphFunctionVariable, "call_function", _call_function))
+        stack.enter_context(_intercepting(AutogradFunctionVariable, "call_apply", _call_apply))
+        stack.enter_context(_intercepting(TensorVariable, "call_method", _call_method))
+        if hasattr(OutputGraph, _LEAK_CHECK):  # An older Dynamo breaks the graph at every `requires_grad_()`.
+            stack.enter_context(_intercepting(OutputGraph, _LEAK_CHECK, _pass_unless_a_leaf_is_returned))
         yield
+
+
+def _intercepting(owner: type, name: str, handle: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Dynamo's own method runs if `handle` returns None, and in other threads."""
+    usual = getattr(owner, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        handled = handle(*args, **kwargs) if _is_on.get() else None
+        return usual(*args, **kwargs) if handled is None else handled
+
+    return patch.object(owner, name, method)
+
+
+def _call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if variable.value is torch.autograd.grad:
+        return _trace_grad(tx, args, kwargs)
+    # Some code leaves `requires_grad_()` out when it is compiled, and then has no gradient to take.
+    if variable.value in _IS_COMPILING and "requires_grad_" in tx.f_code.co_names:
+        return ConstantVariable.create(False)
+    return None
+
+
+def _call_apply(variable: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    is_differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in _examples((args, kwargs)))
+    return _trace_apply(variable.fn_cls, tx, args, kwargs) if is_differentiated else None
+
+
+def _call_method(variable: Any, tx: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return read_ahead(tx, variable.as_proxy().node) if name == "item" else None
+
+
+def _pass_unless_a_leaf_is_returned(output: Any, returned: list[Any], tx: Any) -> bool | None:
+    """Nobody can read a dropped leaf's `.grad`, or take another gradient with respect to it."""
+    leaves = _examples([each for each in output.leaf_var_creation_order if not each.source])
+    is_returned = any(x is leaf or x._base is leaf for x in _examples(returned) for leaf in leaves)
+    return None if is_returned else True
 
 
 def _trace_grad(tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -169,12 +178,6 @@ def _as_one_node(tx: Any, target: Callable[..., Any], args: Sequence[Any], kwarg
         return wrap_fx_proxy(tx=tx, proxy=proxy)
     except TorchRuntimeError:  # If the fault is the user's, eager will say so in plainer words.
         _break("it does not run on fake tensors")
-
-
-def _returns_a_new_leaf(output: Any, returned: list[Any]) -> bool:
-    """Otherwise nobody can read its `.grad`, or take another gradient with respect to it."""
-    leaves = _examples([each for each in output.leaf_var_creation_order if not each.source])
-    return any(value is leaf or value._base is leaf for value in _examples(returned) for leaf in leaves)
 
 
 def _guard_attribute(source: Any, name: str) -> None:
