@@ -12,6 +12,7 @@ from __future__ import annotations
 import enum
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -157,11 +158,11 @@ class PlannedGraph:
         return tuple(item for item in values.items() if found is None or item[0] in found.symbols)
 
     def ask(self, question: Callable[[CompiledGraph], T]) -> T:
-        """Anything that traces, searches or compiles goes through here."""
+        """Anything that traces, searches or compiles goes through here, one thread at a time."""
         try:
-            try:
-                return question(self._compiled_graph())
-            except _CannotDetach:
+            with dynamo.compile_lock:
+                with suppress(_CannotDetach):
+                    return question(self._compiled_graph())
                 return question(self._compiled_graph())
         except (*dynamo.STEERING_ERRORS, Warning):
             raise
@@ -195,9 +196,11 @@ class PlannedGraph:
         has_compiled = bool(self.first or self._extremes)
         if self.failure and (not has_compiled or (limits, caps) in self._failed):
             raise CannotCompile(self.failure)
-        self._failed.add((limits, caps))
-        code = self.within(limits, caps)
-        self._failed.remove((limits, caps))
+        try:
+            code = self.within(limits, caps)
+        except CannotCompile:
+            self._failed.add((limits, caps))
+            raise
         self._extremes[limits, self.caps_at(dict(caps))] = code
         return code
 
