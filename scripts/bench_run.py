@@ -88,7 +88,7 @@ def main() -> None:
     for way in (CHECKPOINTING, STOCK, "inductor", "aot_eager", "eager"):
         spent = in_a_new_process(way)
         epochs[way] = sum(spent[BATCHES:])
-        wait = sum(spent[:BATCHES]) - epochs[way]
+        wait = max(sum(spent[:BATCHES]) - epochs[way], 0)
         stalls = sum(seconds > max(STALL, 5 * median(spent)) for seconds in spent[SETTLED:])
         step = epochs[way] / epochs[CHECKPOINTING]
         print(f"| {way} | {spent[0]:.1f} | {wait:.0f} | {stalls} | {step:.2f} |", flush=True)
