@@ -15,6 +15,7 @@ from .backward import (
     refusing_another_backward,
     with_history,
 )
+from .interior import interior_among
 from .source import Usage, usage_of
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "assuming_new_leaves",
     "breaks_so_far",
     "differentiable_backward",
+    "interior_among",
     "lines_of_breaks",
     "refusing_another_backward",
     "tracing_gradients",

@@ -128,11 +128,14 @@ class Differentiator(Protocol):
     def note_created_graph(self) -> None: ...
 
 
-def differentiable_backward(results: Sequence[Any], args: Sequence[Any], call: Differentiator) -> None:
-    """After a compiled graph's call."""
+def differentiable_backward(
+    results: Sequence[Any], args: Sequence[Any], call: Differentiator, interior: Collection[int]
+) -> None:
+    """After a compiled graph's call. `interior` has the places of results that others are computed from."""
     node, outputs = nodes.node_of(results, args)
     if node is not None:
         nodes.answer_for(node, partial(_backward, call, outputs))
+        nodes.mark_interior(results[place] for place in interior)
 
 
 def _backward(

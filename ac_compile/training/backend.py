@@ -22,10 +22,12 @@ from ..lasting import WhileNeeded
 from ..segments import Kept, cutting, dynamo, example_of
 from ..segments.blocks import traced_stacks
 from ..segments.graphs import Role
+from ..segments.outputs import returns_loss
 from ..segments.uncompiled import UncompiledGraph
 from ..watch import parallel
 from .forward import Forward
 from .frames import Sized, name_of_frame, role_of
+from .pieces import Pieces
 from .step import Step, current
 from .traced import TracedGraph
 
@@ -66,7 +68,19 @@ def compile_for_steps(
     outputs = map(example_of, leaves(module.graph.output_node().args))
     has_gradient = any(getattr(value, "requires_grad", False) for value in outputs)
     with nullcontext() if has_gradient else calling.eager_draws():
-        return _traced(Kept(module, inputs), step, setup, has_budget)
+        kept = Kept(module, inputs)
+        if step and step.run.derivatives.are_expected and len(sections := _at_interior_outputs(kept)) > 1:
+            name = name_of_frame(kept.code, forward.entered if forward else None)
+            piece = partial(TracedGraph, setup=setup, has_budget=has_budget, role=Role.OTHER, name=name)
+            return Pieces(kept, sections, piece)
+        return _traced(kept, step, setup, has_budget)
+
+
+def _at_interior_outputs(kept: Kept) -> list[cutting.Section]:
+    """Once the whole call has returned its loss, no gradient is taken with respect to the rest."""
+    is_over = role_of(kept.code) is Role.MODEL and kept.ends_frame and returns_loss(kept)
+    nodes = {kept.outputs[place] for place in kept.interior}
+    return cutting.cut_after(kept.module, nodes) if nodes and not is_over else []
 
 
 def _traced(kept: Kept, step: Step | None, setup: Setup, has_budget: bool) -> TracedGraph:

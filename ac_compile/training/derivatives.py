@@ -109,7 +109,8 @@ class DifferentiableCall:
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         results = self._code.run(*args)
-        second_order.differentiable_backward(results, args, self)
+        interior = self._graph.kept.interior if self._was_expected else []
+        second_order.differentiable_backward(results, args, self, interior)
         return results
 
     def note_created_graph(self) -> None:

@@ -106,6 +106,32 @@ def meta_learning_with_breaks(model, x):
     return meta_learning(model, x, broken)
 
 
+def with_respect_to_a_feature(model, x):
+    """It is used on both sides of the break, so a gradient that missed one side would raise nothing."""
+    h = model[0](x).relu_()
+    y = model[1:](h)
+    torch._dynamo.graph_break()
+    return slope_of(y + h.sin(), h).square().mean()
+
+
+def twice_with_respect_to_a_feature(model, x):
+    h = model[0](x)
+    first = slope_of(model[1:](h), h)
+    torch._dynamo.graph_break()
+    return slope_of(first * h, h).square().mean()
+
+
+def unrolled_meta_learning(model, x):
+    def descend(weights, inner):
+        slopes = torch.autograd.grad(inner, list(weights.values()), create_graph=True)
+        return {name: w - 0.5 * slope for (name, w), slope in zip(weights.items(), slopes, strict=True)}
+
+    weights = descend(dict(model.named_parameters()), model(x).square().mean())
+    inner = torch.func.functional_call(model, weights, x).square().mean()
+    torch._dynamo.graph_break()
+    return torch.func.functional_call(model, descend(weights, inner), x.flip(1)).square().mean()
+
+
 def by_func_grad(model, x):
     return torch.func.grad(lambda x: model(x).sum())(x).square().mean()
 
@@ -157,6 +183,9 @@ LOSSES = [
     unused_as_far_as_a_graph_can_see,
     meta_learning,
     meta_learning_with_breaks,
+    unrolled_meta_learning,
+    with_respect_to_a_feature,
+    twice_with_respect_to_a_feature,
     by_func_grad,
     by_vmap_of_jacrev,
     by_functional,
@@ -385,6 +414,33 @@ def test_an_input_that_gains_a_history_or_a_hook_is_traced_again():
     torch.testing.assert_close(compiled(x, 2 * x), slope(x, 2 * x))
     x.register_hook(lambda gradient: 3 * gradient)
     torch.testing.assert_close(compiled(x, other), slope(x, other))
+
+
+@pytest.mark.assumption
+def test_a_gradient_with_respect_to_what_cannot_be_cut_out_is_refused():
+    def inner(x):
+        torch._dynamo.graph_break()
+        h = model[0](x)
+        return h, slope_of(model[1:](h), x)
+
+    def loss(x):
+        h, slope = inner(x)
+        return slope_of(slope * h, h).square().mean()
+
+    model = mlp(2)
+    with pytest.raises(RuntimeError, match="would be incomplete"):
+        ac_compile.compile(loss, "1GiB", compiler="aot_eager")(points(8).requires_grad_())
+
+
+def test_evaluating_with_respect_to_a_feature():
+    def slope(x):
+        with torch.enable_grad():
+            h = model[0](x)
+            return torch.autograd.grad((model[1:](h) + h.sin()).sum(), h)[0]
+
+    model, x = mlp(2), points(8)
+    with torch.no_grad():
+        torch.testing.assert_close(ac_compile.compile(slope, "1GiB", compiler="aot_eager")(x), slope(x))
 
 
 def test_an_inputs_own_gradient_is_eagers():

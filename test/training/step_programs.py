@@ -45,7 +45,8 @@ WAYS = {
 
 
 def with_slope(function, extra, a, b):
-    y = function(extra, a, b) * b.cos()
+    b = b.sin()  # Across a break, one graph both makes and uses it.
+    y = function(extra, a * b, b) * b.cos()
     return y + torch.autograd.grad(y.sin().mean(0).sum(), b, create_graph=True)[0]
 
 

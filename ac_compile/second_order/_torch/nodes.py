@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...eager import dispatch
 
+_INTERIOR = "ac_compile_interior"
 Gradients = Sequence[Tensor | None]
 Backward = Callable[[Any, list[Tensor | None], Callable[[], Gradients]], Gradients]
 """Is given the node, its incoming gradients, and a way to run its own backward on them."""
@@ -52,6 +53,23 @@ def answer_for(node: Any, backward: Backward) -> None:
         return backward(own, box, partial(kind.apply_boxed, own, box))
 
     node.apply, node.apply_boxed = apply, apply_boxed
+
+
+def mark_interior(results: Iterable[Tensor]) -> None:
+    for result in results:
+        if result.grad_fn is not None:
+            result.grad_fn.metadata.setdefault(_INTERIOR, set()).add(result.output_nr)
+
+
+def require_not_interior(inputs: Iterable[Any]) -> None:
+    """Of the tensors with respect to which a gradient is about to be taken."""
+    for tensor in (each for each in inputs if getattr(each, "grad_fn", None)):
+        if tensor.output_nr in tensor.grad_fn.metadata.get(_INTERIOR, ()):
+            raise RuntimeError(
+                f"A gradient with respect to a tensor of shape {list(tensor.shape)} would be incomplete, as "
+                "one compiled graph both made and used it. Call torch._dynamo.graph_break() just after "
+                "making that tensor."
+            )
 
 
 def wanted_edges(node: Any) -> dict[int, tuple[Any, int]]:

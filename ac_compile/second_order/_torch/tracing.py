@@ -10,12 +10,13 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
 from torch._dynamo import utils
-from torch._dynamo.exc import TorchRuntimeError, unimplemented
+from torch._dynamo.exc import RestartAnalysis, TorchRuntimeError, unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, GlobalStateSource
@@ -29,13 +30,20 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import AutogradFunctionVariable, produce_trampoline_autograd_apply
 from torch._guards import TracingContext
 
+from ...eager import dispatch
+from ...joint import leaves
 from ...lasting import WhileNeeded
 from ..functions import guard_for
+from ..interior import interior_among
 from .counts import read_ahead
+from .nodes import require_not_interior
 
 _LEAK_CHECK = "_check_requires_grad_intermediate_outputs"
+_UNTRACED = "ac_compile_leaves_gradients_untraced"
+"""Is set on the log that Dynamo keeps from one try at a frame to the next."""
+_INPUTS = 4  # Among the arguments of the autograd engine.
 _IS_COMPILING = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling
-_CONSEQUENCES = "requires_grad", "autograd.grad", "torch.autograd.grad"
+_CONSEQUENCES = "requires_grad", "autograd.grad"
 """In the reasons for graph breaks that only follow from another, or come before the gradient's input."""
 _is_on: ContextVar[bool] = ContextVar("ac_compile_traces_gradients", default=False)
 
@@ -89,15 +97,18 @@ def _patched() -> Iterator[None]:
         stack.enter_context(_intercepting(TorchInGraphFunctionVariable, "call_function", _call_function))
         stack.enter_context(_intercepting(AutogradFunctionVariable, "call_apply", _call_apply))
         stack.enter_context(_intercepting(TensorVariable, "call_method", _call_method))
+        stack.enter_context(_intercepting(OutputGraph, "compile_and_call_fx_graph", _end_graph))
+        stack.enter_context(_intercepting(torch.autograd, "_engine_run_backward", _run_backward))
         if hasattr(OutputGraph, _LEAK_CHECK):  # An older Dynamo breaks the graph at every `requires_grad_()`.
             stack.enter_context(_intercepting(OutputGraph, _LEAK_CHECK, _pass_unless_a_leaf_is_returned))
         yield
 
 
-def _intercepting(owner: type, name: str, handle: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """Dynamo's own method runs if `handle` returns None, and in other threads."""
+def _intercepting(owner: Any, name: str, handle: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """torch's own function runs if `handle` returns None, and in other threads."""
     usual = getattr(owner, name)
 
+    @dispatch.runs_uncompiled
     def method(*args: Any, **kwargs: Any) -> Any:
         handled = handle(*args, **kwargs) if _is_on.get() else None
         return usual(*args, **kwargs) if handled is None else handled
@@ -123,10 +134,35 @@ def _call_method(variable: Any, tx: Any, name: str, args: Sequence[Any], kwargs:
     return read_ahead(tx, variable.as_proxy().node) if name == "item" else None
 
 
+def _end_graph(output: Any, tx: Any, returned: list[Any], *_: Any, **__: Any) -> None:
+    """A graph cannot be cut before a gradient. So it starts again without it, if another may follow."""
+    gradients = output.graph.find_nodes(op="call_function", target=torch.autograd.grad)
+    if not gradients:
+        return
+    values, before = (
+        _examples(returned),
+        takewhile(lambda node: node is not gradients[-1], output.graph.nodes),
+    )
+    sources = [
+        inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments["inputs"]
+        for node in gradients
+    ]
+    at_risk = before if output.compile_subgraph_reason.graph_break else leaves(sources)
+    made = {id(node.meta.get("example_value")) for node in at_risk if node.op != "placeholder"}
+    if any(id(values[place]) in made for place in interior_among(values)):
+        setattr(tx.speculation_log, _UNTRACED, True)
+        raise RestartAnalysis(restart_reason="ac_compile: a later gradient may be taken across this one")
+
+
+@dispatch.runs_uncompiled
+def _run_backward(*args: Any, **kwargs: Any) -> None:
+    require_not_interior(args[_INPUTS] if len(args) > _INPUTS else kwargs.get("inputs") or ())
+
+
 def _pass_unless_a_leaf_is_returned(output: Any, returned: list[Any], tx: Any) -> bool | None:
     """Nobody can read a dropped leaf's `.grad`, or take another gradient with respect to it."""
-    leaves = _examples([each for each in output.leaf_var_creation_order if not each.source])
-    is_returned = any(x is leaf or x._base is leaf for x in _examples(returned) for leaf in leaves)
+    new = _examples([each for each in output.leaf_var_creation_order if not each.source])
+    is_returned = any(x is leaf or x._base is leaf for x in _examples(returned) for leaf in new)
     return None if is_returned else True
 
 
@@ -136,6 +172,8 @@ def _trace_grad(tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # A graph with no backward gets no plan. As a compiled graph's backward, this gradient has one.
     if not (creates_graph and creates_graph.is_python_constant() and creates_graph.as_python_constant()):
         _break("torch.autograd.grad does not create a graph")
+    if hasattr(tx.speculation_log, _UNTRACED):
+        _break("torch.autograd.grad reads a tensor that outlives the graph")
     if tx.output.current_tracer is not tx.output.root_tracer:
         _break("torch.autograd.grad is called inside a region")
     _require_whole_history(tx, _examples(given["inputs"]))

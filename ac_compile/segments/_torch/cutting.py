@@ -73,6 +73,10 @@ class Section:
         steps = (_step(node, places) for node in nodes[len(self.inputs) :])
         return (*given, *steps, *(places[node] for node in self.outputs))
 
+    def grad_mode_after(self, before: bool) -> Any:
+        modes = [node.args[0] for node in self.nodes if node.target is torch._C._set_grad_enabled]
+        return [before, *modes][-1]
+
     def as_graph(self, whole: fx.GraphModule, ends_frame: bool) -> fx.GraphModule:
         graph, copies = fx.Graph(), {}
         for place, node in enumerate(self.inputs):
@@ -122,6 +126,40 @@ def sections_of(module: fx.GraphModule, blocks: Collection[int]) -> list[Section
         _mark_private(sections, [*placeholders, *module.graph.output_node().all_input_nodes])
         return [section for section in sections if section.outputs or _does_anything(section)]
     return []
+
+
+def cut_after(module: fx.GraphModule, outputs: Collection[fx.Node]) -> list[Section]:
+    """After each of these nodes where it can be: not before a gradient that it takes, nor inside a mode."""
+    (whole,) = divided(module, ())
+    places = {node: place for place, node in enumerate(whole.nodes)}
+    fixed = (node for node in whole.nodes if node.target is torch.autograd.grad or _switches_a_mode(node))
+    earliest = max(map(places.__getitem__, fixed), default=0)
+    sections = [Section([], [], whole.sizes)]
+    is_due = False
+    for node in whole.nodes:
+        if is_due and node.target is not operator.getitem and _can_cut_before(whole.nodes[places[node] :]):
+            last, is_due = sections[-1], False
+            sections.append(Section([], _open_after(last.autocasts, last.nodes), whole.sizes))
+        sections[-1].nodes.append(node)
+        is_due |= node in outputs and places[node] >= earliest
+    return sections
+
+
+def forget_earlier_writes(module: fx.GraphModule, section: Section) -> None:
+    """To a section's own graph, an input that was computed in place is as new."""
+    for placeholder, node in zip(module.graph.find_nodes(op="placeholder"), section.inputs, strict=True):
+        if node.op != "placeholder" and getattr(example_of(node), "_version", 0):
+            placeholder.meta["example_value"] = _like(example_of(node))
+
+
+def _can_cut_before(rest: list[fx.Node]) -> bool:
+    crossing = [node for node in Section(rest, [], []).inputs if node.target is not _enter_autocast]
+    made = [node for node in crossing if node.op != "placeholder"]
+    if not all(_is_ordinary(example_of(node)) for node in made):
+        return False
+    # The next section would not know that a write to one of these reaches another.
+    written = [node for node in crossing if getattr(example_of(node), "_version", 0)]
+    return len(_storages(written)) == len(written)
 
 
 def laid_out(value: Any, node: fx.Node) -> Any:
@@ -198,22 +236,28 @@ def _does_anything(section: Section) -> bool:
 
 
 def _can_cross(node: fx.Node) -> bool:
-    value = example_of(node)
+    # A write to what was computed may be seen through an alias, which a section would not know of.
+    is_written = node.op != "placeholder" and getattr(example_of(node), "_version", 0)
+    return _is_ordinary(example_of(node)) and not is_written
+
+
+def _is_ordinary(value: Any) -> bool:
     if isinstance(value, torch.SymInt):
         return not symbols.is_data_dependent(value)
     if type(value) is not FakeTensor or value.layout != torch.strided or value.is_conj() or value.is_neg():
         return False
-    # A write to what was computed may be seen through an alias, which a section would not know of.
-    is_written = node.op != "placeholder" and value._version > 0
-    return not is_written and not any(map(symbols.is_data_dependent, value.shape))
+    return not any(map(symbols.is_data_dependent, value.shape))
 
 
 def _leaves_no_state(section: Section) -> bool:
+    return not any(map(_switches_a_mode, section.nodes)) and section.grad_mode_after(True)
+
+
+def _switches_a_mode(node: fx.Node) -> bool:
     """A node that gives nothing is there to switch something, as a choice of attention kernels is."""
-    switches = [n for n in section.nodes if n.op == "call_function" and not n.users and example_of(n) is None]
-    modes = [node.args[0] for node in switches if node.target is torch._C._set_grad_enabled]
     known = (*_SAYS_NOTHING_TO_LATER_NODES, _AFTER_SETTING_DATA, _exit_autocast, torch._C._set_grad_enabled)
-    return all(_target(node) in known for node in switches) and modes[-1:] in ([], [True])
+    gives_nothing = node.op == "call_function" and not node.users and example_of(node) is None
+    return gives_nothing and _target(node) not in known
 
 
 def _target(node: fx.Node) -> Hashable:

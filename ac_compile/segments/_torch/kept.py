@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ...cost.devices import main_device, profile_of
 from ...eager import tensors
 from ...joint import Sizes, leaves, ops
+from ...second_order import interior_among
 
 Measure = Callable[[Tensor], int]
 _guards_known_to_dynamo: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -109,6 +110,11 @@ class Kept:
         """Whether it overwrites an input that has a gradient, or gets one by that."""
         given = map(example_of, self.module.graph.find_nodes(op="placeholder"))
         return any(isinstance(x, Tensor) and x._version and x.grad_fn is not None for x in given)
+
+    @cached_property
+    def interior(self) -> list[int]:
+        """The places of the outputs that others are computed from."""
+        return interior_among(list(map(example_of, self.outputs)))
 
     def run_as_traced(self, *args: Any) -> Any:
         """Uncompiled. A graph that ends at a break may leave gradients switched."""
