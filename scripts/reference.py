@@ -47,7 +47,7 @@ def entry(name: str, value: Any) -> Iterator[str]:
     items += [(f"{key}{signature(each)}", each.__doc__) for key, each in methods if not key.startswith("_")]
     yield listed(items)
     yield from (f"Returns: {one_line(each.description)}" for each in found.get("returns", []))
-    errors = (f"`{each.annotation}`: {one_line(each.description)}" for each in found.get("raises", []))
+    errors = (f"Raises `{each.annotation}`: {one_line(each.description)}" for each in found.get("raises", []))
     yield " ".join(errors)
 
 

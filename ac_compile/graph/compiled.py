@@ -93,7 +93,7 @@ class CompiledGraph:
             raise Stop
 
         if self._frontiers is None:
-            with self._waiting(TRACING, "a first look"), uncached(), suppress(Stop):
+            with self._waiting(TRACING, "before planning"), uncached(), suppress(Stop):
                 self.source.lower(Lowering(self.setup, None, stop, has_kernels=False).run)
         return self._frontiers
 

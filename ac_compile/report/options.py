@@ -89,10 +89,17 @@ def parser() -> argparse.ArgumentParser:
         help="the layers to adapt, such as q_proj,v_proj (default: every linear layer but the head)",
     )
     add(
-        "--quantize", metavar="|".join(QUANTIZATIONS), help="the frozen weights (default: as the config says)"
+        "--quantize",
+        metavar="|".join(QUANTIZATIONS),
+        help="the frozen weights: nf4 or int8 (default: as the config says)",
     )
     add("--gpus", type=_count, default=1, metavar="N", help="the figures are for one of them (default: 1)")
-    add("--strategy", default="fsdp", metavar="|".join(STRATEGIES), help="across the GPUs (default: fsdp)")
+    add(
+        "--strategy",
+        default="fsdp",
+        metavar="|".join(STRATEGIES),
+        help="across the GPUs: fsdp or ddp (default: fsdp)",
+    )
     add("--accumulate", type=_count, default=1, metavar="N", help="micro-steps for each update (default: 1)")
     add("--device", help=f"cpu, cuda, or a GPU that need not be here: {', '.join(GPUS)}")
     add(

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import second_order
+from ..eager import dispatch
 from ..graph import Code, with_own_cache
 from ..inductor import calling
 from ..joint import symbols
@@ -91,6 +92,7 @@ class Derivatives:
         count = len(kept.inputs)
 
         @torch.compiler.allow_in_graph
+        @dispatch.runs_uncompiled  # If Dynamo refuses its arguments, as it does batched gradients.
         def gradients(*values: Any) -> Gradients:
             return derivative.of(kept.run_as_traced, kept.with_sizes(values[:count]), values[count:])
 

@@ -26,7 +26,7 @@ from .step import Outcome, Step
 ALWAYS_JUDGED = 16
 """Forwards of one step. After more, it is judged each time that their number has doubled."""
 _OTHER_TRACING = {
-    Tracing.USUAL: "its blocks do not fit in pieces, so they will run uncompiled",
+    Tracing.USUAL: "its blocks have graph breaks and do not fit compiled, so they will run uncompiled",
     Tracing.EVERYTHING: "Dynamo cannot trace its blocks whole, and uncompiled they do not fit",
     Tracing.OFF: "its graphs do not fit, so it will run uncompiled",
 }
