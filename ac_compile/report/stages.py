@@ -21,6 +21,7 @@ from ..graph import (
     Pick,
 )
 from ..graph.frontiers import Frontiers
+from ..graph.limits import UNLIMITED
 from ..inductor import is_padded_on_gpu
 from ..joint import ops
 from ..segments.forecast import SLACK, Link, outline_of
@@ -71,6 +72,9 @@ class Part(PlanOffer):
         return built.seconds / self.fastest().seconds
 
     def build(self, option: Option, room: Room | None, negligible: float) -> Option:
+        asked = option.way
+        if isinstance(asked, Limits) and max(asked.peak, asked.held) < UNLIMITED:
+            return option  # It was searched for within a room of its own already.
         limits = limits_for(option, room)
         (found,) = self.planned(limits)
         is_lowest = self.frontier.within(limits) is self.frontier.within(self.least)

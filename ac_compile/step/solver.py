@@ -118,8 +118,7 @@ def _built(plan: StepPlan) -> StepPlan:
     for (offer, option, is_remade), places in reversed(alike.items()):
         # One that is remade also runs inside the others' backward, which its own room says nothing of.
         room = None if is_remade else plan.room_for(places)
-        # One that is offloaded was offered for its room already.
-        if room and option.way and (places[0] in offloaded or _is_filled(room, option)):
+        if room and option.way and _is_filled(room, option):
             room = None
         built, options = offer.build(option, room, negligible / len(places)), list(plan.options)
         for place in places:
