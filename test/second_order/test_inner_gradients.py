@@ -81,7 +81,8 @@ def with_unused(model, x):
 def unused_as_far_as_a_graph_can_see(model, x):
     x = x.detach().requires_grad_()
     y = broken(model(x)).sum()
-    return y + torch.autograd.grad(y, x, create_graph=True, materialize_grads=True)[0].square().sum()
+    torch._dynamo.graph_break()  # The gradient is then the first thing that reads `y`.
+    return torch.autograd.grad(y, x, create_graph=True, materialize_grads=True)[0].square().sum() + y
 
 
 def with_a_write_to_an_input(model, x):

@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import torch
 from torch._dynamo import utils
-from torch._dynamo.exc import RestartAnalysis, TorchRuntimeError, unimplemented
+from torch._dynamo.exc import ObservedException, RestartAnalysis, TorchRuntimeError, unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, GlobalStateSource
@@ -176,6 +176,7 @@ def _trace_grad(tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _break("torch.autograd.grad reads a tensor that outlives the graph")
     if tx.output.current_tracer is not tx.output.root_tracer:
         _break("torch.autograd.grad is called inside a region")
+    _examples((args, kwargs))  # A variable becomes an input of the graph only once it is looked at.
     _require_whole_history(tx, _examples(given["inputs"]))
     return _as_one_node(tx, torch.autograd.grad, args, kwargs)
 
@@ -214,7 +215,8 @@ def _as_one_node(tx: Any, target: Callable[..., Any], args: Sequence[Any], kwarg
     try:
         proxy = tx.output.create_proxy("call_function", target, *utils.proxy_args_kwargs(args, kwargs))
         return wrap_fx_proxy(tx=tx, proxy=proxy)
-    except TorchRuntimeError:  # If the fault is the user's, eager will say so in plainer words.
+    except (TorchRuntimeError, ObservedException):
+        # If the fault is the user's, eager will say so in plainer words.
         _break("it does not run on fake tensors")
 
 
