@@ -5,6 +5,7 @@ the forward. Where a graph break lies between, autograd calls the backward of ea
 backward then runs as a graph of its own, which can be differentiated in turn.
 """
 
+from ._torch.nodes import Gradients
 from ._torch.tracing import assuming_new_leaves, breaks_so_far, lines_of_breaks, tracing_gradients
 from .backward import (
     Derivative,
@@ -21,6 +22,7 @@ from .source import Usage, usage_of
 __all__ = [
     "Derivative",
     "Differentiator",
+    "Gradients",
     "GraphInputs",
     "NotKept",
     "Usage",

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from ..eager import dispatch, generators, snapshot
+from ..eager import dispatch, generators, snapshot, tensors
 from ._torch import nodes
 from ._torch.nodes import Gradients
 
@@ -56,7 +56,7 @@ class GraphInputs:
     def __init__(self, args: Sequence[Any], is_kept: bool, is_random: bool, written: Collection[int]) -> None:
         """Unless they are kept, they serve only while something else holds them and nothing changes them."""
         self._references = [weakref.ref(arg) if isinstance(arg, Tensor) else arg for arg in args]
-        self._versions = [nodes.version(arg) if isinstance(arg, Tensor) else None for arg in args]
+        self._versions = [tensors.version(arg) if isinstance(arg, Tensor) else None for arg in args]
         self._kept: dict[int, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
         self.states = generators.states_for(args) if is_kept and is_random else []
         if is_kept:
@@ -69,8 +69,8 @@ class GraphInputs:
         self._kept, self.states = {}, []
 
     def alive(self) -> list[Tensor]:
-        tensors = (each() for each in self._references if isinstance(each, weakref.ref))
-        return [tensor for tensor in tensors if tensor is not None]
+        found = (each() for each in self._references if isinstance(each, weakref.ref))
+        return [tensor for tensor in found if tensor is not None]
 
     def places_of(self, edge: tuple[Any, int]) -> tuple[int, ...]:
         """Of the argument that this edge of the graph's node leads to."""
@@ -89,7 +89,7 @@ class GraphInputs:
         if self._versions[place] is None:
             return self._references[place]
         tensor = self._references[place]()
-        is_unwritten = tensor is not None and nodes.version(tensor) == self._versions[place]
+        is_unwritten = tensor is not None and tensors.version(tensor) == self._versions[place]
         if place not in self._kept:
             if not is_unwritten:
                 raise NotKept

@@ -326,7 +326,7 @@ class PlannedGraph:
         if not self.kept.satisfies(args, code.conditions):
             raise RuntimeError(
                 "An output that had not been differentiated before got a gradient, and the backward for it "
-                "does not serve these sizes. Differentiator it in the first step too, or pass dynamic=False."
+                "does not serve these sizes. Differentiate it in the first step too, or pass dynamic=False."
             )
         on_rerun(code)
         return code.run(*args)

@@ -20,14 +20,13 @@ from ..eager import dispatch
 from ..graph import Code, with_own_cache
 from ..inductor import calling
 from ..joint import symbols
-from ..second_order import Derivative, GraphInputs, NotKept
+from ..second_order import Derivative, Gradients, GraphInputs, NotKept
 from ..segments import Kept, dynamo, example_of
 from ..segments.failures import CannotCompile, Failure
 from ..segments.graphs import PlannedGraph
 from .frames import GRADIENT_FRAME
 from .step import Step, current
 
-Gradients = Sequence[Tensor | None]
 OVERWRITES = "it overwrites an input that has a gradient, and a gradient may be taken through it"
 
 

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ..cost.devices import main_device
 from ..integrations.engines import Engine, engine_of
+from ..second_order.source import closed_over, with_nested
 from ..segments.blocks import outermost
 from ..watch import parallel
 
@@ -134,19 +135,14 @@ def _references(value: Any) -> Iterable[Any]:
         return value.func, *value.args, *value.keywords.values()
     if isinstance(value, types.FunctionType):
         named = map(value.__globals__.get, _names(value.__code__))
-        return *_closed_over(value), *(value.__defaults__ or ()), *named
+        return *closed_over(value).values(), *(value.__defaults__ or ()), *named
     if isinstance(value, type | types.ModuleType | Tensor | nn.Module):
         return ()
     return list(getattr(value, "__dict__", {}).values())
 
 
 def _names(code: types.CodeType) -> list[str]:
-    nested = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in nested for name in _names(each))]
-
-
-def _closed_over(function: types.FunctionType) -> list[Any]:
-    return [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    return [name for each in with_nested(code) for name in each.co_names]
 
 
 def _weakly(values: Iterable[T]) -> list[weakref.ref[T]]:

@@ -34,10 +34,6 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def answer_for(node: Any, backward: Backward) -> None:
     """The engine looks these methods up on the node itself. A box lets it free gradients as it goes."""
     reference, kind = weakref.ref(node), type(node)
