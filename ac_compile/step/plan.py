@@ -83,6 +83,11 @@ class StepPlan:
             in_flight = option.in_flight
         return found
 
+    def beside(self, place: int) -> int:
+        """What else is on the device during that segment's backward."""
+        segment = self.outline.segments[place]
+        return self.below[place] - self.away[place] + segment.around - segment.idle
+
     def offloading(self, waits: Mapping[int, bool]) -> StepPlan:
         """The same options, with the segments at these places offloaded."""
         pairs = enumerate(zip(self.outline.segments, self.options, strict=True))

@@ -94,12 +94,14 @@ def with_most_offloaded(plan: StepPlan) -> StepPlan:
 
 def _menu(outline: Outline, offer: Offer, limit: int, is_last: bool) -> Sequence[Option]:
     """With offload, a block whose fastest plan is too high can have nearly all of the limit to itself."""
-    own = [segment for segment in outline.segments if segment.offer == offer]
-    spare = limit - max(segment.around - segment.idle for segment in own)
-    if is_last or not outline.host.nbytes or fits(offer.fastest().peak, spare):
+    if is_last or not outline.host.nbytes:
         return offer.options(is_last)
-    lowest = offer.leanest()[-1]
-    spare -= lowest.held  # Its input.
+    leanest = with_most_offloaded(each_on(outline, lambda each: each.leanest()[-1]))
+    own = [place for place, segment in enumerate(outline.segments) if segment.offer == offer]
+    spare = limit - max(map(leanest.beside, own))
+    if fits(offer.fastest().peak, spare):
+        return offer.options(is_last)
+    lowest = leanest.options[own[0]]
     # One of its kind is in flight beside it, and all of them share the host.
     most_held = min(outline.host.nbytes // len(own) - outline.host.page, (spare - lowest.peak) // 2)
     if most_held > lowest.held:

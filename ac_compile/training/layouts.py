@@ -331,12 +331,13 @@ class _Proposals:
         return Choice(Layout.SECTIONS) if at_best.offloading({}).fits else None
 
     def _tight_sections(self) -> Choice | None:
-        """With tiles, or with outputs that are made again. It compiles only what may fit."""
+        """With tiles, or with outputs that are made again. It compiles only what may fit or be the floor."""
         if not (lean := self._sections()):
             return None
         assert lean.plan is not None and lean.plan.limit is not None
         outline, limit = lean.plan.outline, lean.plan.limit
-        if not solver.choose(outline, limit) and not self.freed_bytes:
+        may_be_lower_than_whole = self.freed_bytes or outline.host.nbytes
+        if not (may_be_lower_than_whole or solver.choose(outline, limit)):
             return None
         is_known = self.is_all and not self.step.may_overlap
         plan = solver.solve(outline, limit) if is_known else solver.lowest(outline, limit)

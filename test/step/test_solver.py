@@ -162,6 +162,17 @@ def test_what_is_copied_depends_on_what_the_link_can_hide():
     assert sum(host for _, host in chosen(60, 100.0)) in range(55, 61)
 
 
+def test_a_plan_that_is_searched_for_offload_fits_beside_what_stays_on_the_device():
+    class Searching(Fixed):
+        def within(self, rooms):
+            return [*(Option(room.peak, 4, 1.0) for room in rooms), self.lowest()]
+
+    stem = Segment(Fixed(Option(7, 7)))
+    blocks = stack_of(Searching(Option(99, 50, 0.9), Option(20, 2, 9.0)), 6, movable=0).segments
+    plan = solver.solve(Outline((stem, *blocks, Segment(Fixed(Option(1, 1)))), host=Host(1000, 1, 99.0)), 30)
+    assert [option.peak for option in plan.options[1:-1]] == [23] * 6
+
+
 def test_a_thousand_segments_get_a_plan_that_uses_the_limit():
     outline = Outline(tuple(Segment(Fixed(KEEP, DROP)) for _ in range(1000)))
     assert 0.99 * 5000 < solver.solve(outline, 5000).peak <= 5000

@@ -329,6 +329,21 @@ def test_a_refusal_says_how_much_offload_would_help(compiler):
     )
 
 
+class Mixing(Block):
+    """Like attention, it keeps a loop from running the whole model on a few rows at a time."""
+
+    def forward(self, x):
+        return super().forward(x.flip(1))
+
+
+def test_a_refusal_with_offload_gives_the_floor_of_its_tiled_blocks():
+    model, batch = Stack(12), rows(count=8192)[None]
+    model.blocks = nn.ModuleList(Mixing() for _ in model.blocks)
+    with pytest.raises(ac_compile.BudgetError, match="on the host") as refusal:
+        ac_compile.compile(model, OUTPUT, compiler="aot_eager", offload=HOST)(batch)
+    assert refusal.value.floor < 12 * batch.nbytes
+
+
 @pytest.mark.parametrize(
     ("given", "error"),
     [(True, TypeError), (64, ValueError), ("50%", ValueError), ("auto", ValueError), ([1], TypeError)],
