@@ -63,6 +63,7 @@ TIMES: Checks = {
     "Llama, eager, gradient checkpointing": partial(checks.timed, checkpoints=True, is_compiled=False),
 }
 NOT_YET_ON_A_GPU = [
+    "joint/test_regions.py",
     "training/test_training_auto.py",
     "training/test_training_functions.py",
     "training/test_training_graphs.py",
@@ -73,7 +74,6 @@ NOT_YET_ON_A_GPU = [
     "tiling/test_tiled_blocks.py",
     "tiling/test_tiled_heads.py",
     "joint/test_choices.py",
-    "joint/test_regions.py",
     "report/test_report_explain.py",
 ]
 """Take a file off once all its CUDA tests have passed. `make test-cuda` runs every one."""
@@ -201,11 +201,14 @@ def table(about: dict[str, str], rows: list[Row]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def results(setting: Setting, seconds: float) -> Iterator[Row]:
+def results(names: list[str], setting: Setting, seconds: float) -> Iterator[Row]:
     first, second, last = (time.monotonic() + share * seconds for share in STAGE_ENDS)
-    yield from side_by_side(BUDGETS_AND_PEAKS, setting, first, first)
-    yield from side_by_side(TIMES, setting, second - FOR_TIMING * seconds, second)
-    yield from tests(setting, last)
+    stages = (BUDGETS_AND_PEAKS, first, first), (TIMES, second - FOR_TIMING * seconds, second)
+    for stage, patience, deadline in stages:
+        if jobs := {name: check for name, check in stage.items() if name in names}:
+            yield from side_by_side(jobs, setting, patience, deadline)
+    if "tests" in names:
+        yield from tests(setting, last)
 
 
 def main() -> int:
@@ -218,6 +221,10 @@ def main() -> int:
     )
     parser.add_argument("--minutes", type=float, help="by default 8.5 on a GPU, and 30 on the CPU")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the two files")
+    every_check = [*BUDGETS_AND_PEAKS, *TIMES, "tests"]
+    parser.add_argument(
+        "--only", nargs="+", choices=every_check, default=every_check, metavar="CHECK", help="as in the table"
+    )
     options = parser.parse_args()
     if (is_gpu := options.device == "cuda") and not torch.cuda.is_available():
         parser.error(
@@ -230,10 +237,7 @@ def main() -> int:
     setting = Setting(options.device, options.compiler or ("inductor" if is_gpu else "aot_eager"))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the checks' processes are stopped too.
     options.out.mkdir(parents=True, exist_ok=True)
-    about, rows = (
-        machine(setting),
-        {name: {"check": name, "state": "not reached"} for name in (*BUDGETS_AND_PEAKS, *TIMES, "tests")},
-    )
+    about, rows = machine(setting), {name: {"check": name, "state": "not reached"} for name in options.only}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         # Waits are those of an empty cache. glibc's setting lets a cap on the CPU count only what is in use.
         os.environ |= {
@@ -241,7 +245,7 @@ def main() -> int:
             "MALLOC_MMAP_THRESHOLD_": "131072",
             "AC_COMPILE_PROGRESS": "0",
         }
-        for row in results(setting, 60 * (options.minutes or (8.5 if is_gpu else 30))):
+        for row in results(options.only, setting, 60 * (options.minutes or (8.5 if is_gpu else 30))):
             rows[row["check"]] = row
             data = about | {"results": list(rows.values())}
             (options.out / "gpu-report.json").write_text(json.dumps(data, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""scripts/gpu_report.py with every check, less the effort that only makes its figures better.
+"""scripts/gpu_report.py without the effort that only makes its figures better.
 
 Each check's process imports this file again, so the changes are made at its top level.
 """

@@ -58,7 +58,7 @@ def test_a_real_step_takes_the_peak_that_was_planned(options, plan, tmp_path):
 def test_offload_makes_a_plan_quicker_within_the_hosts_memory():
     model, batch = stack(batch=512, layers=64)
     block_input = batch[0].nbytes
-    options = {"device": "cpu", "budget": 40 * block_input}
+    options = {"device": "t4", "budget": 40 * block_input}
     without, roomy, short = (
         explain(model, batch, **options, offload=each) for each in (0, "1GiB", 50 * block_input)
     )
