@@ -7,6 +7,8 @@ from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 
+import torch
+
 from ..budget import fits
 from ..graph import (
     AS_TAGGED,
@@ -33,6 +35,8 @@ from .holdings import Parallel
 
 OVERSHOOT = 1 / 8
 """Of a lowest plan's peak, less its gradients. It covers the rehearsals in scripts/bench_explain.py."""
+QUANTIZED = 0.05
+"""Of a lowest plan's peak. It covers what bitsandbytes' layers take beyond ours, in the same script."""
 AROUND_A_SHARDED_HEAD = 2
 """Tensors like the last block's output. FSDP's hooks leave the stem and the last norm apart from the graphs
 that follow them, and what each hands on is then held."""
@@ -98,7 +102,9 @@ class Part(PlanOffer):
     def _as_built(self, limits: Limits) -> Cost:
         """Inductor writes code only for a device that is here."""
         if self.frontiers.target.probes:
-            return self.graph.read_back(limits)
+            cost = self.graph.read_back(limits)
+            more = int(QUANTIZED * cost.peak) * any(x.dtype == torch.uint8 for x in self._weights())
+            return replace(cost, peak=cost.peak + more, past_forward=cost.past_forward + more)
         pick = self.frontier.within(limits)
         problem, cost = pick.lifted.problem, pick.cost
         overshoot = int(OVERSHOOT * (cost.peak - problem.size_of(problem.ops[-1].reads)))
@@ -107,10 +113,11 @@ class Part(PlanOffer):
 
     def _padding(self) -> int:
         """A GPU's graph has a padded copy of an odd matrix, such as GPT-2's head."""
+        return sum(x.nbytes for x in self._weights() if x.is_cpu and is_padded_on_gpu(x))
+
+    def _weights(self) -> list[torch.Tensor]:
         given = compress(self.frontiers.joint.graph.find_nodes(op="placeholder"), self.is_weight)
-        return sum(
-            x.nbytes for node in given for x in ops.tensors_of(node) if x.is_cpu and is_padded_on_gpu(x)
-        )
+        return [tensor for node in given for tensor in ops.tensors_of(node)]
 
 
 @dataclass(frozen=True)
@@ -217,7 +224,8 @@ class Stages:
 
     def curve(self, chosen: StepPlan) -> list[Cost]:
         high, low = cost_of(self.all_within(FASTEST)), cost_of(self.floor)
-        between = (solver.choose(self.outline, budget) for budget in budgets_between(high.peak, low.peak))
+        outline = self._with_known_options(chosen) if self.host.nbytes else self.outline
+        between = (solver.choose(outline, budget) for budget in budgets_between(high.peak, low.peak))
         return undominated(
             [high, cost_of(chosen), *map(cost_of, filter(None, between))], low, cost_of(chosen)
         )
@@ -227,6 +235,15 @@ class Stages:
             each.planned(limits)[0] if isinstance(each, Part) else each.usual() for each in self._offers
         )
         return StepPlan(self.outline, tuple(options))
+
+    def _with_known_options(self, chosen: StepPlan) -> Outline:
+        """With offload each budget would take searches of its own. For a curve, mixes of a few plans do."""
+        menus = {offer: [*offer.options(offer not in self._offers[:-1])] for offer in self._offers}
+        for offer, option in zip(self._offers, chosen.options, strict=True):
+            menus[offer].append(option.on_device)
+        fixed = {offer: Fixed(*dict.fromkeys(menu)) for offer, menu in menus.items()}
+        segments = tuple(replace(segment, offer=fixed[segment.offer]) for segment in self.outline.segments)
+        return replace(self.outline, segments=segments)
 
     @cached_property
     def _offers(self) -> list[Offer]:
