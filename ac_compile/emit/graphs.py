@@ -16,6 +16,7 @@ from ..planner import Timeline, verify
 from . import byte_masks, concats, replay
 from ._torch import REREAD, finish_graphs, meta_when_saved
 from .body import extract_body
+from .deferring import not_deferrable
 from .snapshot import add_snapshot
 
 
@@ -40,6 +41,7 @@ class _Writer:
         """Goes up at each op that fuses with nothing."""
         self.byte_masks = byte_masks.worth_converting(lifted)
         self.copying = concats.needing_copies(lifted, timeline)
+        self.not_deferrable = not_deferrable(lifted.problem, timeline)
         self.states: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[fx.Node, fx.Node] = {}
         self.saved: dict[fx.Node, fx.Node] = {}
@@ -71,6 +73,8 @@ class _Writer:
             index = self.order[position]
             if (node := self.lifted.op_nodes[index]) is not None:
                 self._run(node, repeated=self.runs[index] > 1)
+                is_stored = node in self.lifted.stored or position in self.not_deferrable
+                mark_buffer(self.latest[node], always=is_stored)
                 if position in self.copying:
                     mark_copying(self.latest[node])
                 if node.target in (turns.open_loop, turns.close_loop):
@@ -93,7 +97,6 @@ class _Writer:
             result, self.states[node] = replay.record(result, draw_device(node))
         if node in self.byte_masks:
             result = byte_masks.as_bytes(self.graph, result)
-        mark_buffer(result, always=node in self.lifted.stored)
         self._unpack(node, result)
 
     def _unpack(self, node: fx.Node, result: fx.Node) -> None:

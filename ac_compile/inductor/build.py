@@ -86,9 +86,10 @@ class Build:
             return Reader(self.sizes, self.boundary.device, {} if is_inner else held, inner_peaks, is_inner)
 
         convolves = any("convolution" in ops.name_of(node.target) for node in module.graph.nodes)
+        saved = [name for name, storages in held.items() if storages]
         is_on_gpu = self.boundary.device.type != "cpu"
         with (
-            holding.holding_order(digest, _is_library_call, self.channels_last),
+            holding.holding_order(digest, _is_library_call, self.channels_last, saved),
             holding.storing_only_as_planned()
             if is_on_gpu and (convolves or self.is_tiled_floor)
             else nullcontext(),

@@ -6,6 +6,7 @@ from helpers import checkpoint, leaf
 from torch.nn import functional as F
 
 import ac_compile
+from ac_compile.graph.frontiers import Frontiers
 from ac_compile.testing import measure_peak
 
 pytestmark = pytest.mark.slow
@@ -64,6 +65,28 @@ def test_the_compiled_peak_is_the_planned_one(case):
         torch.testing.assert_close(found, torch.autograd.grad(step(*args), trained), rtol=1e-3, atol=1e-2)
     measured = measure_peak(lambda: torch.autograd.grad(compiled(*args), trained))
     assert measured <= 1.08 * ac_compile.explain(step, args).peak
+
+
+def test_no_fused_kernel_lifts_an_mlp_with_adapters_over_its_plan(monkeypatch):
+    """One kernel would hold both shares of the product's gradient while it wrote three results."""
+
+    def adapted(x, weight, down, up):
+        return x @ weight + 2 * (x @ down @ up)
+
+    def step(x, gate, up, down):
+        return adapted(F.silu(adapted(x, *gate)) * adapted(x, *up), *down).square().sum()
+
+    layers = [(torch.randn(a, b) / 8, leaf(a, 2), leaf(2, b)) for a, b in ((8, 128), (8, 128), (128, 8))]
+    x, trained = leaf(1024, 8), [weight for layer in layers for weight in layer[1:]]
+    plans, plan = [], Frontiers.plan
+    monkeypatch.setattr(Frontiers, "plan", lambda *args: (plans.append(plan(*args)), plans[-1])[1])
+    budget = int(4.53 * 1024 * 128 * 4)
+    compiled = torch.compile(step, backend=ac_compile.backend(budget, tiling=False))
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        found = torch.autograd.grad(compiled(x, *layers), trained)
+    torch.testing.assert_close(found, torch.autograd.grad(step(x, *layers), trained), rtol=1e-2, atol=0)
+    measured = measure_peak(lambda: torch.autograd.grad(compiled(x, *layers), trained))
+    assert measured <= budget and len(plans) == 1
 
 
 def test_the_halves_of_a_fused_projection_get_their_gradients_in_one_loop():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
@@ -20,11 +21,10 @@ from torch._inductor.lowering import _maybe_layout_constraints
 from torch._inductor.pattern_matcher import GraphPatternEntry, LoweringPatternEntry
 from torch._inductor.scheduler import Scheduler
 
+from ..stages import NEGLIGIBLE, Kernel, stage_starts
 from .calling import KeyedPartitioner, wrapped
 
 _BUFFER, _COPYING = "ac_compile_buffer", "ac_compile_copying"
-# A kernel may run early, inside another, if its results are this small a part of what it reads.
-NEGLIGIBLE = 1 / 16
 
 
 def mark_buffer(node: fx.Node, always: bool) -> None:
@@ -43,9 +43,12 @@ def marks_of(graph: fx.Graph) -> bytes:
 
 @contextmanager
 def holding_order(
-    key: str, is_library_call: Callable[[fx.Node], bool], channels_last: bool
+    key: str, is_library_call: Callable[[fx.Node], bool], channels_last: bool, saved: Collection[str]
 ) -> Iterator[None]:
-    """Left alone, Inductor defers elementwise work, fuses it with distant twins, and reorders."""
+    """Left alone, Inductor defers elementwise work, fuses it with distant twins, and reorders.
+
+    `saved` names the inputs that are freed after their last use.
+    """
     outliving: dict[fx.Graph, set[fx.Node]] = {}
     stages: dict[Any, list[int]] = {}
 
@@ -61,8 +64,9 @@ def holding_order(
 
     def fuse_nodes(original: Callable[..., Any], scheduler: Any, nodes: list[Any]) -> Any:
         breaks = [0] * (1 + max((node.max_order for node in nodes), default=0))
-        for node in nodes:
-            breaks[node.min_order] = int(node.is_extern() or node.is_template())
+        in_order = sorted(nodes, key=operator.attrgetter("min_order"))
+        for node, is_first in zip(in_order, stage_starts(_kernels_of(in_order, saved)), strict=True):
+            breaks[node.min_order] = is_first
         stages[scheduler] = list(accumulate(breaks))
         return original(scheduler, nodes)
 
@@ -160,6 +164,30 @@ def _outliving_their_stage(graph: fx.Graph, is_library_call: Callable[[fx.Node],
         reads = (stage[user] if _BUFFER in user.meta else last_read[user] for user in node.users)
         last_read[node] = max(stage[node], max(reads, default=0))
     return {node for node in nodes if _BUFFER in node.meta and last_read[node] > stage[node]}
+
+
+def _kernels_of(nodes: list[Any], saved: Collection[str]) -> list[Kernel]:
+    graph = ir.V.graph
+    made = {buffer.get_name(): buffer.node for node in nodes for buffer in node.get_outputs()}
+    given = {name: value for name, value in graph.graph_inputs_original.items() if name in saved}
+    owners = {name: each for name, each in (made | given).items() if not each.get_inputs_that_alias_output()}
+    sizes = Counter({name: _size_hint(each) for name, each in owners.items()})
+    last_readers = {read.name: node for node in nodes for read in node.read_writes.reads}
+    returned = set(graph.get_output_names())
+    kernels, recent_readers = [], defaultdict[str, set[str]](set)
+    for node in nodes:
+        names = {read.name for read in node.read_writes.reads}
+        freed = [name for name in names - returned if last_readers[name] is node]
+        # In one kernel, Inductor writes over a buffer only if this op depends on all its other readers.
+        shared = [name for name in freed if not recent_readers[name] <= set(node.ancestors)]
+        is_library_call = node.is_extern() or node.is_template()
+        totals = (sum(sizes[name] for name in each) for each in (node.get_buffer_names(), freed, shared))
+        kernels.append(Kernel(is_library_call, *totals))
+        for name in names:
+            recent_readers[name].add(node.get_name())
+        if is_library_call:
+            recent_readers.clear()
+    return kernels
 
 
 def _can_run_early(scheduler: Any, early: Any, late: Any) -> bool:
