@@ -9,9 +9,11 @@ from ..planner import Problem, Timeline
 
 def not_deferrable(problem: Problem, timeline: Timeline) -> set[int]:
     """The runs that free so much that the ops after them would otherwise pass the peak."""
-    order, (buffers, births, deaths) = timeline.schedule.order, timeline.lives.T
+    order, (buffers, _, deaths) = timeline.schedule.order, timeline.lives.T
     sizes = np.array([buffer.size for buffer in problem.buffers])[buffers]
-    freed = np.bincount(deaths, sizes, len(order)) - np.bincount(births, sizes, len(order))
+    # Storing a result takes its whole size, even where the plan has it stay in registers.
+    written = [problem.size_of(problem.ops[op].writes) for op in order]
+    freed = np.bincount(deaths, sizes, len(order)) - written
     found, highest_later = set(), 0
     for position in reversed(range(len(order))):
         if not problem.ops[order[position]].loop:
