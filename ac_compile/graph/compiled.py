@@ -49,6 +49,8 @@ class CompiledGraph:
         self._frontiers: Frontiers | None = None
         self._answers: dict[tuple[Limits, Reach | Caps], Code] = {}
         self._built: dict[Pick, Code] = {}
+        self._read_backs: dict[Cost, Cost] = {}
+        """By the planner's figures, since code from the cache comes without its pick."""
         self._codes: dict[Code, Caps] = {}
         """All that came from a search, each with what it was made for."""
         self._findings: object = None
@@ -101,10 +103,11 @@ class CompiledGraph:
         """Of the picks for these limits: as read back where they have been compiled, and else as planned."""
 
         def search(frontiers: Frontiers) -> list[Cost]:
-            picks = map(frontiers.at(frontiers.range_of(caps)).within, asked)
-            return [self._built[p].cost if p in self._built else p.cost for p in picks]
+            frontier = frontiers.at(frontiers.range_of(caps))
+            return [frontier.within(limits).cost for limits in asked]
 
-        return self._searched((caps, asked), "its share of the budget", search)
+        planned = self._searched((caps, asked), "its share of the budget", search)
+        return [self._read_backs.get(cost, cost) for cost in planned]
 
     def _searched(self, question: object, aim: str, search: Callable[[Frontiers], list[Cost]]) -> list[Cost]:
         def afresh() -> list[Cost]:
@@ -200,8 +203,10 @@ class CompiledGraph:
         if not code.has_kernels:
             complete = code.complete = cache(partial(self._compile, limits, asked, cover, must_run=True))
             code.run = lambda *args: complete().run(*args)
-        if picks and limits != UNBUDGETED:
-            self._built[picks[-1][1]] = code
+        if limits != UNBUDGETED:
+            self._read_backs[code.planned] = code.cost
+            if picks:
+                self._built[picks[-1][1]] = code
         if code.has_backward and not isinstance(cover, Reach):
             code.at = cache(partial(self._resized, code, cover, limits.tags, picks[-1:]))
             if limits.tags is Tags.HINTS:

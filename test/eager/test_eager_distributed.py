@@ -1,6 +1,7 @@
 """Two processes train for a few steps under DDP and fully_shard, with and without checkpointing."""
 
 import datetime
+import os
 import socket
 from unittest import mock
 
@@ -103,7 +104,9 @@ def check_on_rank(rank, store):
         assert torch.equal(train(shard(network(), mesh))[0], expected)
     check_collective_runs_once()
     check_gathered_weights_are_freed(mesh)
-    dist.destroy_process_group()
+    dist.barrier()
+    # The mesh keeps gloo's threads alive. If one frees a tensor while Python shuts down, the process aborts.
+    os._exit(0)
 
 
 @pytest.mark.assumption

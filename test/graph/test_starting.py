@@ -12,9 +12,10 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import ac_compile
-from ac_compile.graph import caching, store
+from ac_compile.graph import CompiledGraph, caching, compiled, store
 from ac_compile.graph.limits import Cost
 from ac_compile.graph.lowering import Lowering
+from ac_compile.lift.memory import Ruler
 from ac_compile.testing import measure_peak
 
 pytestmark = pytest.mark.usefixtures("briefly")
@@ -88,6 +89,24 @@ def test_a_second_start_traces_nothing(breaks, traced):
     traced.clear()
     assert run(Regressor(breaks), (256, 1024), "70%") == first
     assert traced == []
+
+
+@pytest.mark.slow
+def test_code_from_the_cache_is_offered_with_its_own_peak_and_not_the_planners(monkeypatch):
+    def noting(graph, *args, costs=CompiledGraph.costs):
+        offered[-1].append(costs(graph, *args))
+        return offered[-1][-1]
+
+    offered, honest = [], Ruler.tensor
+    monkeypatch.setattr(Ruler, "tensor", lambda *args: honest(*args) * 9 // 8)
+    monkeypatch.setattr(caching, "_source_hash", uuid4().__str__)
+    monkeypatch.setattr(CompiledGraph, "costs", noting)
+    monkeypatch.setattr(compiled, "remembered", lambda trace, question, search: search())
+    for _ in range(2):
+        torch.compiler.reset()
+        offered.append([])
+        run(Regressor(breaks=True), (256,), "70%")
+    assert offered[0] and offered[0] == offered[1]
 
 
 @pytest.mark.parametrize("spoil", [lambda text: text[:9], lambda _: "", lambda _: "[]", lambda _: '{"a": 1}'])
