@@ -1,5 +1,6 @@
 """The property that every random program must have under any budget."""
 
+import gc
 import warnings
 from contextlib import contextmanager
 from unittest import mock
@@ -21,6 +22,12 @@ def quick(examples, **more):
     return settings(
         max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck), **more
     )
+
+
+def speed_up_tracing():
+    """For a test's process. Tracing makes millions of objects, often inside a profiler that measures a peak."""
+    gc.set_threshold(50_000)
+    torch.autograd._enable_record_function(False)  # The allocator's events still come.
 
 
 @contextmanager

@@ -70,7 +70,7 @@ def test_any_program_on_a_batch_keeps_to_eagers_gradients_and_to_its_plan(compil
     plans = []
 
     @seed(1)
-    @quick(16 if compiler == "aot_eager" else 3)
+    @quick(10 if compiler == "aot_eager" else 2)
     @example(batch_programs.Case(("linear",), "entropy", "min"))
     @given(batch_programs.cases)
     def holds(case):

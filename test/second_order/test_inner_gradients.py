@@ -465,7 +465,7 @@ def test_explain_gives_a_peak_that_compile_keeps():
 
 
 @pytest.mark.parametrize(
-    "step", [lambda: (with_a_log, (mlp(), points())), lambda: (on_forces, (Potential(), *molecule()))]
+    "step", [lambda: (with_a_log, (mlp(), points())), lambda: (on_forces, (Potential(1), *molecule()))]
 )
 def test_explain_sees_through_breaks_and_leaves_the_inputs_alone(step):
     function, args = step()

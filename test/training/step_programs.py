@@ -37,7 +37,7 @@ WAYS = {
     "disabled method": lambda m, *values: m.hidden(*values),
     "disabled function": lambda m, *values: uncompiled(m.middle, *values),
     "region": lambda m, *values: checkpoint(m.after_a_break, *values, use_reentrant=False),
-    "recurrent": lambda m, extra, a, b: m.rnn(a + b)[0],
+    "recurrent": lambda m, extra, a, b: m.rnn((a + b).reshape(4, N // 4, N))[0].flatten(0, 1),
     "custom Function": lambda m, *values: uncompiled(Squared.apply, m.middle(*values).tanh()),
     "inner gradient": lambda m, *values: with_slope(m.middle, *values),
     "inner gradient over a break": lambda m, *values: with_slope(m.after_a_break, *values),

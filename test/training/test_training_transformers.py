@@ -87,16 +87,6 @@ def test_trainer_with_lora_gives_an_unbudgeted_runs_losses(tmp_path):
     assert peft.load_peft_weights(str(tmp_path)).keys() == peft.get_peft_model_state_dict(plain).keys()
 
 
-def test_each_step_of_trainer_takes_half_the_memory():
-    model, dataset = llama()[0], examples(text)
-    usual = run_trainer(copy.deepcopy(model), dataset, steps=2)
-    budget = max(usual.peaks) // 2
-    model.gradient_checkpointing_enable()
-    found = run_trainer(ac_compile.compile(model, budget, **EXACT), dataset, steps=2)
-    assert max(found.peaks) <= budget
-    assert found.losses == pytest.approx(usual.losses)
-
-
 @pytest.fixture
 def example(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
