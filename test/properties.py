@@ -25,7 +25,7 @@ def quick(examples, **more):
 
 
 def speed_up_tracing():
-    """For a test's process. Tracing makes millions of objects, often inside a profiler that measures a peak."""
+    """For a whole process. Tracing makes millions of objects, often inside a profiler that takes a peak."""
     gc.set_threshold(50_000)
     torch.autograd._enable_record_function(False)  # The allocator's events still come.
 
