@@ -67,8 +67,16 @@ def test_spared_logits_behave_as_saved_tensors_do():
         result["logits"].sum().backward()
 
 
+@pytest.fixture
+def recording_functions():
+    """`speed_up_tracing` leaves the profiler only the allocator's events."""
+    torch.autograd._enable_record_function(True)
+    yield
+    torch.autograd._enable_record_function(False)
+
+
 @pytest.mark.parametrize(("tiling", "runs"), [(False, 2), (True, 1)])
-def test_a_choice_is_made_again_only_by_a_bitwise_equal_run(tiling, runs):
+def test_a_choice_is_made_again_only_by_a_bitwise_equal_run(tiling, runs, recording_functions):
     class Routed(Classifier):
         def forward(self, x, labels):
             return super().forward(x.gather(1, self.block(x).topk(16).indices), labels)
