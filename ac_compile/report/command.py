@@ -34,8 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = parser().parse_args(argv)
         _check_outputs(options)
-        report = _plan(options)
-        _deliver(report, options)
+        with no_full_collections:
+            report = _plan(options)
+            _deliver(report, options)
     except (ValueError, OSError) as error:
         _write(sys.stderr, f"ac-compile: {printable(' '.join(str(error).split()))}\n")
         return BAD_INPUT
@@ -74,7 +75,7 @@ def _plan(options: argparse.Namespace) -> Report:
     tuning = Tuning.of(options.lora, options.lora_targets, options.quantize)
     parallel = Parallel.of(options.gpus, options.strategy, options.accumulate, options.optimizer_in_backward)
     progress, wanted = _progress(options.quiet), Wanted(options.batch, options.seq, options.dtype)
-    with no_full_collections, ExitStack() as stack:
+    with ExitStack() as stack:
         if names_function(options.model):
             subject = stack.enter_context(from_function(options.model, wanted))
         else:
