@@ -60,8 +60,8 @@ class Summary:
         done = ", ".join(f"{count} {word}" for word, count in counts.items() if count) or "none recomputed"
         budget = "" if self.budget is None else f" of a budget of {format_bytes(self.budget)}"
         lines = [
-            f"The peak over {self.steps} steps is {format_bytes(self.peak)}{budget}.",
-            f"The largest batch has {self.parts} blocks and graphs: {done}.",
+            f"The peak up to step {self.steps} is {format_bytes(self.peak)}{budget}.",
+            f"Blocks and graphs in the largest batch: {self.parts}, with {done}.",
             f"Its step is estimated at {self.time_over_checkpointing:.2f} times checkpointing's.",
             *(printable(f"Uncompiled: {what}, as {why}.") for what, why in self.uncompiled.items()),
         ]
