@@ -1,9 +1,11 @@
-"""The figures in docs/benchmarks.md: python scripts/bench_training.py [--compiler inductor] [PART ...]
+"""What `compile` keeps to, and what it costs: python scripts/bench_training.py [--compiler inductor] [PART ...]
 
 peaks: every step's measured peak under a budget of half the peak with no budget.
 trainer: the same over 30 steps of Transformers' Trainer. ranks: the same on two processes.
 split: the step time of eight graphs against one. cap: a real memory cap.
 cost: the time that bookkeeping takes. uncompiled: the step with compiler="eager", against checkpointing.
+
+It exits with 1 at the first step that passes its budget.
 """
 
 from __future__ import annotations
@@ -37,7 +39,7 @@ from trainer_runs import examples, run_trainer, with_lora  # noqa: E402
 from training_kit import Block, Broken, Stack, rows, train  # noqa: E402
 
 Setting = tuple[str, nn.Module, list[Any], dict[str, Any]]
-PEAK_HEADER = "| setting | no budget | budget | each step | within |\n|---|---|---|---|---|"
+PEAK_HEADER = "| setting | no budget | budget | each step |\n|---|---|---|---|"
 CHECKPOINTING = "llama, `gradient_checkpointing_enable()`"
 ROUNDS = 15
 
@@ -60,10 +62,15 @@ def loss_of(result: Any) -> torch.Tensor:
     return getattr(result, "loss", result)
 
 
-def peak_row(name: str, usual: int, budget: int, peaks: list[int]) -> str:
+def check_within(name: str, budget: int, peaks: list[int]) -> None:
+    if max(peaks) > budget:
+        sys.exit(f"{name}: a step peaked at {max(peaks)} bytes, over its budget of {budget}.")
+
+
+def show_peaks(name: str, usual: int, budget: int, peaks: list[int]) -> None:
     steps = ", ".join(f"{peak // 1024}" for peak in peaks)
-    within = "yes" if max(peaks) <= budget else "NO"
-    return f"| {name} | {usual // 1024} | {budget // 1024} | {steps} | {within} |"
+    print(f"| {name} | {usual // 1024} | {budget // 1024} | {steps} |", flush=True)
+    check_within(name, budget, peaks)
 
 
 def peaks(compiler: str) -> None:
@@ -72,7 +79,7 @@ def peaks(compiler: str) -> None:
         torch.compiler.reset()
         usual = max(train(copy.deepcopy(model), batches, loss_of)[0])
         ac_compile.compile(model, usual // 2, compiler=compiler, tiling=False, on_miss="warn", **options)
-        print(peak_row(name, usual, usual // 2, train(model, batches, loss_of)[0]), flush=True)
+        show_peaks(name, usual, usual // 2, train(model, batches, loss_of)[0])
 
 
 def trainer_settings() -> Iterator[tuple[str, nn.Module, Callable[..., Any]]]:
@@ -101,6 +108,7 @@ def trainer(compiler: str) -> None:
         sizes = (max(usual.peaks), budget, found.peaks[0], max(found.peaks))
         gap = max(abs(a - b) for a, b in zip(found.losses, usual.losses, strict=True))
         print(f"| {name} | {' | '.join(str(size // 1024) for size in sizes)} | {gap:.1g} |", flush=True)
+        check_within(name, budget, found.peaks)
 
 
 def ranks(compiler: str) -> None:
@@ -109,7 +117,7 @@ def ranks(compiler: str) -> None:
     print(f"\nPeaks in KiB on rank 0 of 2.\n\n{PEAK_HEADER}")
     for line in subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines():
         _, name, figures = line.split(maxsplit=2)
-        print(peak_row(name, **json.loads(figures)))
+        show_peaks(name, **json.loads(figures))
 
 
 class Decoder(nn.Module):
