@@ -95,9 +95,9 @@ def summary(models: dict[str, dict[str, Row]]) -> list[str]:
         row["compile_seconds"] / rows["default"]["compile_seconds"] for row, rows in ours if row["budget"]
     ]
     return [
-        f"- At a peer's peak, our step time over its: {geometric_mean(times):.2f} (geometric mean), "
+        f"- At a rival's peak, our step time over its: {geometric_mean(times):.2f} (geometric mean), "
         f"{max(times):.2f} at worst.",
-        f'- `"min"` over the lowest peer\'s peak: {geometric_mean(floors):.2f} (geometric mean).',
+        f'- `"min"` over the lowest rival\'s peak: {geometric_mean(floors):.2f} (geometric mean).',
         f"- `Plan.peak` is {min(planned):.1%} to {max(planned):.1%} above the measured peak.",
         f"- With a budget, compiling takes {geometric_mean(compiles):.1f} times the default's, "
         f"{max(compiles):.1f} at worst.",
