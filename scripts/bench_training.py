@@ -1,4 +1,4 @@
-"""What `compile` keeps to, and what it costs: python scripts/bench_training.py [--compiler inductor] [PART ...]
+"""Peaks and costs of `compile`: python scripts/bench_training.py [--compiler inductor] [PART ...]
 
 peaks: every step's measured peak under a budget of half the peak with no budget.
 trainer: the same over 30 steps of Transformers' Trainer. ranks: the same on two processes.
@@ -41,6 +41,8 @@ from training_kit import Block, Broken, Stack, rows, train  # noqa: E402
 Setting = tuple[str, nn.Module, list[Any], dict[str, Any]]
 PEAK_HEADER = "| setting | no budget | budget | each step |\n|---|---|---|---|"
 CHECKPOINTING = "llama, `gradient_checkpointing_enable()`"
+REFUSED = "gpt2, LoRA"
+"""One layer's attention scores put its floor above half. It warns, and is held to the peak that it names."""
 ROUNDS = 15
 
 
@@ -85,7 +87,7 @@ def peaks(compiler: str) -> None:
 def trainer_settings() -> Iterator[tuple[str, nn.Module, Callable[..., Any]]]:
     for name, make in FAMILIES.items():
         yield name, *make()
-    yield "gpt2, LoRA", with_lora(gpt2()[0]), text
+    yield REFUSED, with_lora(gpt2()[0]), text
     yield CHECKPOINTING, *llama()
 
 
@@ -108,7 +110,7 @@ def trainer(compiler: str) -> None:
         sizes = (max(usual.peaks), budget, found.peaks[0], max(found.peaks))
         gap = max(abs(a - b) for a, b in zip(found.losses, usual.losses, strict=True))
         print(f"| {name} | {' | '.join(str(size // 1024) for size in sizes)} | {gap:.1g} |", flush=True)
-        check_within(name, budget, found.peaks)
+        check_within(name, ac_compile.summary(model).peak if name == REFUSED else budget, found.peaks)
 
 
 def ranks(compiler: str) -> None:
