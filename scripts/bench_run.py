@@ -1,7 +1,7 @@
 """A run as people train: a deep Llama with LoRA, accumulation, and a new length in every padded batch.
 
-Each way runs two epochs in a process of its own, with empty caches. The wait is what the first epoch took
-more than the second. Our budget is checkpointing's peak on the longest batch. Seconds are processor time,
+Each way runs three epochs in a process of its own, with empty caches. The wait is what the run took beyond
+the last epoch's pace. Our budget is checkpointing's peak on the longest batch. Seconds are processor time,
 with the C++ compiler's included.
 """
 
@@ -24,6 +24,8 @@ import ac_compile
 
 LAYERS, BATCHES, ROWS, ACCUMULATED, VOCABULARY = 24, 32, 2, 4, 256
 SHORTEST, LONGEST = 64, 512
+EPOCHS = 3
+"""A rare length gets a plan of its own when it comes again, so the second epoch may still compile."""
 SETTLED, STALL = 10, 2.0
 """A stall is a later batch that takes this many seconds, and five times the median."""
 CHECKPOINTING, STOCK = "checkpointing", "stock"
@@ -62,7 +64,7 @@ def seconds_of(way: str) -> list[float]:
         layer.mlp.compile()
     run = loss_of if way in (CHECKPOINTING, STOCK) else ac_compile.compile(loss_of, budget, compiler=way)
     spent = []
-    for number, batch in enumerate(2 * batches, start=1):
+    for number, batch in enumerate(EPOCHS * batches, start=1):
         before = sum(os.times()[:4])
         run(batch).backward()
         spent.append(sum(os.times()[:4]) - before)
@@ -87,8 +89,8 @@ def main() -> None:
     epochs = {}
     for way in (CHECKPOINTING, STOCK, "inductor", "aot_eager", "eager"):
         spent = in_a_new_process(way)
-        epochs[way] = sum(spent[BATCHES:])
-        wait = max(sum(spent[:BATCHES]) - epochs[way], 0)
+        epochs[way] = sum(spent[-BATCHES:])
+        wait = max(sum(spent) - EPOCHS * epochs[way], 0)
         stalls = sum(seconds > max(STALL, 5 * median(spent)) for seconds in spent[SETTLED:])
         step = epochs[way] / epochs[CHECKPOINTING]
         print(f"| {way} | {spent[0]:.1f} | {wait:.0f} | {stalls} | {step:.2f} |", flush=True)
