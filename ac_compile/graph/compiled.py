@@ -248,7 +248,8 @@ class CompiledGraph:
 
 def _aim(limits: Limits, asked: Limits) -> str:
     least = min(limits.peak, limits.held)
-    named = {0: "its lowest plan", LEAN.held: "a first plan", UNLIMITED: "with no budget"}
+    unlimited = {FASTEST: "its fastest plan", UNBUDGETED: "to find its usual peak"}.get(limits)
+    named = {0: "its lowest plan", LEAN.held: "a first plan", UNLIMITED: unlimited or "with no budget"}
     aim = named.get(least) or f"within {format_bytes(least)}"
     if asked == limits:
         return aim

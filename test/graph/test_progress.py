@@ -22,9 +22,9 @@ def printed(monkeypatch, capsys):
     for module in (compiled, lowering):
         monkeypatch.setattr(module, "progress", fresh)
 
-    def run(quiet_seconds):
+    def run(quiet_seconds, budget="1MiB"):
         monkeypatch.setattr(progress, "QUIET", quiet_seconds)
-        backend = ac_compile.backend("1MiB", compiler="aot_eager")
+        backend = ac_compile.backend(budget, compiler="aot_eager")
         torch.compile(lambda x: x.sin().sum(), backend=backend)(torch.ones(4, requires_grad=True))
         captured = capsys.readouterr()
         assert not captured.out
@@ -37,6 +37,12 @@ def test_a_long_wait_names_each_stage_once_and_then_its_end(printed):
     lines = printed(quiet_seconds=0)
     assert sum(bool(re.fullmatch(LINE + r"planning \(2 of 4\)", line)) for line in lines) == 1
     assert re.fullmatch(LINE + "done", lines[-1])
+
+
+@pytest.mark.parametrize("budget", ["100%", None])
+def test_only_a_run_with_no_budget_is_said_to_have_none(printed, budget):
+    lines = printed(quiet_seconds=0, budget=budget)
+    assert lines and any("with no budget" in line for line in lines) == (budget is None)
 
 
 def test_a_short_wait_is_silent(printed):
