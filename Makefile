@@ -44,11 +44,11 @@ bench: $(READY)
 	$(BIN)/pip install -q -e ".[dev,bench]"
 	$(BIN)/python scripts/bench.py $(ARGS)
 	$(BIN)/python scripts/figures.py
-	$(BIN)/python scripts/record.py
 	$(BIN)/python scripts/bench_planner.py
 	$(BIN)/python scripts/bench_eager.py
 	$(BIN)/python scripts/bench_training.py peaks trainer ranks split cap cost
-	$(BIN)/python scripts/bench_explain.py commands here rehearsed longest
+	$(BIN)/python scripts/bench_explain.py commands here longest
+	$(BIN)/python scripts/record.py
 
 docs: $(READY)
 	$(BIN)/python scripts/reference.py

@@ -17,6 +17,7 @@ BENCHMARKS = {
     "second_order": "bench_second_order.py",
     "offload": "bench_explain.py offload",
     "floors": "bench_explain.py libraries",
+    "rehearsed": "bench_explain.py rehearsed",
 }
 
 
