@@ -79,8 +79,9 @@ def follow(graph: TracedGraph, step: Step) -> Choice | None:
 
 def choose(graph: TracedGraph, step: Step, args: Sequence[Any], sizes: dict[Any, int]) -> Choice:
     """The step is not bound to it yet, as Dynamo may trace again."""
-    unfit: list[Choice] = []
-    for propose in _Proposals(graph, step, args, sizes).in_order():
+    proposals = _Proposals(graph, step, args, sizes)
+    unfit = proposals.unfit
+    for propose in proposals.in_order():
         try:
             choice = propose()
         except CannotCompile as error:
@@ -187,6 +188,7 @@ class _Proposals:
         self.is_all = graph.whole.is_whole_step and not step.segments.calls
         trained = (args[place] for place in graph.whole.trained)
         self.freed_bytes = sum(x.nbytes for x in trained if id(x) in step.freed) if graph.sections else 0
+        self.unfit: list[Choice] = []
 
     def in_order(self) -> Iterator[Callable[[], Choice | None]]:
         sections, whole = self.graph.sections, self.graph.whole
@@ -207,6 +209,7 @@ class _Proposals:
             yield self._tight_sections
             if not self.step.limit.is_below(sections.gradient_bytes(self.sizes)) or not self.freed_bytes:
                 yield self._whole
+        yield self._sections_below_whole
 
     @cached_property
     def _is_all_kept(self) -> bool:
@@ -341,6 +344,16 @@ class _Proposals:
             return None
         is_known = self.is_all and not self.step.may_overlap
         plan = solver.solve(outline, limit) if is_known else solver.lowest(outline, limit)
+        return Choice(Layout.SECTIONS, plan, plan.remaking)
+
+    def _sections_below_whole(self) -> Choice | None:
+        """Nothing has fitted. Of a deep stack's outputs, the search of a whole graph may hold far more."""
+        if not (self.unfit and (outline := self._outline_of_sections())):
+            return None
+        planned = solver.with_least_peak(solver.each_on(outline, lambda offer: offer.leanest()[-1]))
+        if any(choice.plan and choice.plan.peak <= planned.peak for choice in self.unfit):
+            return None
+        plan = self._limited(solver.lowest(outline))
         return Choice(Layout.SECTIONS, plan, plan.remaking)
 
     def _outline_of_sections(self) -> Outline | None:

@@ -10,6 +10,7 @@ from torch import nn
 from training_kit import EXACT, ROWS, WIDTH, Stack, packed, quantized, rows, train
 
 import ac_compile
+from ac_compile.planner import Planner
 from ac_compile.segments import remaking, sections
 from ac_compile.step import binomial
 
@@ -196,3 +197,15 @@ def test_products_with_int8_weights_are_tiled():
     """The wide result of one product, with its int32 twin, would be over this budget."""
     _, plan = check(quantized(1, "int8"), [(rows(count=4 * ROWS)[None],)], 4 * 7 * OUTPUT, tiling=True)
     assert plan.tiled
+
+
+def test_a_refusal_names_the_blocks_floor_where_the_whole_graphs_search_falls_short(monkeypatch):
+    """As it does on a graph of many thousands of ops, which would take minutes here."""
+    searched = Planner.lowest
+    short = property(lambda own: own.classic if len(own.problem.ops) > 10 * DEPTH else searched.__get__(own))
+    monkeypatch.setattr(Planner, "lowest", short)
+    with pytest.raises(ac_compile.BudgetError) as refusal:
+        ac_compile.compile(Stack(DEPTH), "1KiB", **EXACT)(rows())
+    assert refusal.value.floor <= BUDGET
+    torch.compiler.reset()
+    check(Stack(DEPTH), [(rows(),)] * 2, refusal.value.floor)
