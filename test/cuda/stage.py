@@ -28,6 +28,7 @@ from ac_compile.eager import snapshot, tensors
 from ac_compile.inductor import loops
 from ac_compile.integrations import masks
 from ac_compile.offload import pool
+from ac_compile.segments.inference import InferenceGraph
 
 aten = torch.ops.aten
 GPU, BLOCK = torch.device("cuda", 0), 512
@@ -202,6 +203,11 @@ def _run_on_fakes():
         with tally:
             return usual(graph, inputs)
 
+    def measure(*call, usual=InferenceGraph._measure):
+        """A graph with no backward first runs op by op, and may make tensors from nothing."""
+        with tally:
+            return usual(*call)
+
     def draw(_, op, *args, **kwargs):
         with tally:
             return op(*args, **kwargs)
@@ -227,3 +233,4 @@ def _run_on_fakes():
     tensors.View.on = on_fake_storage
     async_compile.AsyncCompile.triton = generate
     output_code.CompiledFxGraph.__call__ = call
+    InferenceGraph._measure = measure
