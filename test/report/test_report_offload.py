@@ -92,7 +92,7 @@ def test_what_is_said_to_fit_does_and_no_line_is_given_until_then(plan, tmp_path
 
 
 def test_offload_is_advised_where_it_is_enough():
-    model, batch = stack(batch=2048, layers=24)
+    model, batch = stack(batch=4096, layers=24)
     options = {"device": "h100", "optimizer_in_backward": True}
     budget = explain(model, batch, **options, budget="min").floor - 1
     advised = str(explain(model, batch, **options, budget=budget)).split("would fit with ")[1].split()[0]
