@@ -47,7 +47,7 @@ bench: $(READY)
 	$(BIN)/python scripts/bench_planner.py
 	$(BIN)/python scripts/bench_eager.py
 	$(BIN)/python scripts/bench_training.py peaks trainer ranks split cap cost
-	$(BIN)/python scripts/bench_explain.py commands here longest
+	$(BIN)/python scripts/bench_explain.py commands here
 	$(BIN)/python scripts/record.py
 
 docs: $(READY)

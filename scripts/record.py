@@ -18,6 +18,7 @@ BENCHMARKS = {
     "offload": "bench_explain.py offload",
     "floors": "bench_explain.py libraries",
     "rehearsed": "bench_explain.py rehearsed",
+    "longest": "bench_explain.py longest",
 }
 
 
