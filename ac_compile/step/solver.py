@@ -64,6 +64,11 @@ def lowest(outline: Outline, limit: int | None = None) -> StepPlan:
     return with_least_peak(each_on(outline, lambda offer: offer.lowest(), limit))
 
 
+def planned_lowest(outline: Outline) -> StepPlan:
+    """Nothing is built for it."""
+    return with_least_peak(each_on(outline, lambda offer: offer.leanest()[-1]))
+
+
 def usual(outline: Outline) -> StepPlan:
     """With no budget."""
     return each_on(outline, lambda offer: offer.usual())

@@ -80,17 +80,9 @@ def follow(graph: TracedGraph, step: Step) -> Choice | None:
 def choose(graph: TracedGraph, step: Step, args: Sequence[Any], sizes: dict[Any, int]) -> Choice:
     """The step is not bound to it yet, as Dynamo may trace again."""
     proposals = _Proposals(graph, step, args, sizes)
-    unfit = proposals.unfit
-    for propose in proposals.in_order():
-        try:
-            choice = propose()
-        except CannotCompile as error:
-            step.failures.append(error.failure)
-            continue
-        if choice and (choice.plan is None or choice.plan.fits):
-            return choice
-        unfit += filter(None, [choice])
-    if not unfit:
+    if choice := proposals.first_that_fits():
+        return choice
+    if not (unfit := proposals.unfit):
         return Choice(Layout.UNCOMPILED)
     lowest = min(unfit, key=lambda choice: choice.plan.peak if choice.plan else 0)
     assert lowest.plan is not None
@@ -190,7 +182,19 @@ class _Proposals:
         self.freed_bytes = sum(x.nbytes for x in trained if id(x) in step.freed) if graph.sections else 0
         self.unfit: list[Choice] = []
 
-    def in_order(self) -> Iterator[Callable[[], Choice | None]]:
+    def first_that_fits(self) -> Choice | None:
+        for propose in self._in_order():
+            try:
+                choice = propose()
+            except CannotCompile as error:
+                self.step.failures.append(error.failure)
+                continue
+            if choice and (choice.plan is None or choice.plan.fits):
+                return choice
+            self.unfit += filter(None, [choice])
+        return None
+
+    def _in_order(self) -> Iterator[Callable[[], Choice | None]]:
         sections, whole = self.graph.sections, self.graph.whole
         if self.step.run.has_no_compiler(self.step):
             return
@@ -203,13 +207,12 @@ class _Proposals:
                 yield self._sections_under_hooks
             return
         yield from (self._foretold_sections, self._sections, self._sections_under_hooks)
-        if self._may_loop(sections):
-            yield from (self._whole, self._tight_sections)
-        else:
+        if self.freed_bytes and self.step.limit.is_below(sections.gradient_bytes(self.sizes)):
             yield self._tight_sections
-            if not self.step.limit.is_below(sections.gradient_bytes(self.sizes)) or not self.freed_bytes:
-                yield self._whole
-        yield self._sections_below_whole
+        elif not self._may_loop(sections) and self._may_fit_tightly():
+            yield from (self._tight_sections, self._whole)
+        else:
+            yield from (self._whole, self._tight_sections)
 
     @cached_property
     def _is_all_kept(self) -> bool:
@@ -233,6 +236,17 @@ class _Proposals:
         if freed and limit.known is None and freed > sections.output_bytes(self.sizes):
             return True
         return not limit.budget.lowest and (sections.is_deep or parallel.is_inside_ddp())
+
+    def _may_fit_tightly(self) -> bool:
+        """Going by plans that are not built yet."""
+        if not (lean := self._sections()):
+            return False
+        assert lean.plan is not None and lean.plan.limit is not None
+        try:
+            return solver.choose(lean.plan.outline, lean.plan.limit) is not None
+        except CannotCompile as error:
+            self.step.failures.append(error.failure)
+            return False
 
     def _may_loop(self, sections: Sections) -> bool:
         """A loop over the batch repeats far less than making outputs again does."""
@@ -339,21 +353,12 @@ class _Proposals:
             return None
         assert lean.plan is not None and lean.plan.limit is not None
         outline, limit = lean.plan.outline, lean.plan.limit
-        may_be_lower_than_whole = self.freed_bytes or outline.host.nbytes
-        if not (may_be_lower_than_whole or solver.choose(outline, limit)):
+        wholes = [each.plan.peak for each in self.unfit if each.plan and each.layout is Layout.WHOLE]
+        is_whole_lower = wholes and min(wholes) <= solver.planned_lowest(outline).peak
+        if is_whole_lower and not solver.choose(outline, limit):
             return None
         is_known = self.is_all and not self.step.may_overlap
         plan = solver.solve(outline, limit) if is_known else solver.lowest(outline, limit)
-        return Choice(Layout.SECTIONS, plan, plan.remaking)
-
-    def _sections_below_whole(self) -> Choice | None:
-        """Nothing has fitted. Of a deep stack's outputs, the search of a whole graph may hold far more."""
-        if not (self.unfit and (outline := self._outline_of_sections())):
-            return None
-        planned = solver.with_least_peak(solver.each_on(outline, lambda offer: offer.leanest()[-1]))
-        if any(choice.plan and choice.plan.peak <= planned.peak for choice in self.unfit):
-            return None
-        plan = self._limited(solver.lowest(outline))
         return Choice(Layout.SECTIONS, plan, plan.remaking)
 
     def _outline_of_sections(self) -> Outline | None:
