@@ -156,22 +156,31 @@ def build():
 
 
 @contextmanager
+def fakes_as_plain():
+    """A step looks only into plain tensors, for what eager code holds and for what can be offloaded."""
+
+    def is_plain(tensor, usual=tensors.is_plain):
+        return usual(tensor) or (isinstance(tensor, FakeTensor) and tensor.fake_device.type == "cuda")
+
+    with (
+        mock.patch.object(tensors, "is_plain", is_plain),
+        mock.patch.object(snapshot, "is_plain", is_plain),
+        mock.patch.object(snapshot, "_seal_snapshots"),
+    ):
+        yield
+
+
+@contextmanager
 def offloading():
-    """Fake tensors count as plain ones, and so can leave. Yields the bytes of each copy to the host."""
+    """Yields the bytes of each copy to the host."""
     copied = []
 
     def copy(pieces, to_host):
         copied.extend([sum(piece.nbytes for piece in pieces)] * to_host)
         return lambda: None
 
-    def is_plain(tensor, usual=tensors.is_plain):
-        return usual(tensor) or (isinstance(tensor, FakeTensor) and tensor.fake_device.type == "cuda")
-
     with (
         mock.patch.object(pool, "StreamLink", lambda *_: SimpleNamespace(new_page=object, copy=copy)),
-        mock.patch.object(tensors, "is_plain", is_plain),
-        mock.patch.object(snapshot, "is_plain", is_plain),
-        mock.patch.object(snapshot, "_seal_snapshots"),
         mock.patch.object(torch.UntypedStorage, "resize_", lambda *call: tally.resize(*call), create=True),
     ):
         yield copied
