@@ -155,8 +155,7 @@ def train(build, attention="flash", budget="50%", entry="backend", **options):
         return code
 
     attempts = []
-    seeing = stage.fakes_as_plain() if entry == "compile" else nullcontext()
-    with seeing, mock.patch.object(CompiledGraph, "_compile", noting):
+    with stage.fakes_as_plain(), mock.patch.object(CompiledGraph, "_compile", noting):
         first = stage.tally.peak_of(step)
         with ac_compile.record_plans() as plans:
             peak = max(first, stage.tally.peak_of(step))
