@@ -170,8 +170,7 @@ def _kernels_of(nodes: list[Any], saved: Collection[str]) -> list[Kernel]:
     graph = ir.V.graph
     made = {buffer.get_name(): buffer.node for node in nodes for buffer in node.get_outputs()}
     given = {name: value for name, value in graph.graph_inputs_original.items() if name in saved}
-    owners = {name: each for name, each in (made | given).items() if not each.get_inputs_that_alias_output()}
-    sizes = Counter({name: _size_hint(each) for name, each in owners.items()})
+    sizes = _owned_bytes(given | made)
     last_readers = {read.name: node for node in nodes for read in node.read_writes.reads}
     returned = set(graph.get_output_names())
     kernels, recent_readers = [], defaultdict[str, set[str]](set)
@@ -188,6 +187,16 @@ def _kernels_of(nodes: list[Any], saved: Collection[str]) -> list[Kernel]:
         if is_library_call:
             recent_readers.clear()
     return kernels
+
+
+def _owned_bytes(buffers: dict[str, Any]) -> Counter[str]:
+    """A write in place takes over its target's bytes. A loop's totals are the caller's, and have none."""
+    sizes: Counter[str] = Counter()
+    for name, buffer in buffers.items():
+        is_borrowed = any(target not in sizes for target in buffer.get_mutation_names())
+        if not (is_borrowed or buffer.get_inputs_that_alias_output()):
+            sizes[name] = _size_hint(buffer)
+    return sizes
 
 
 def _can_run_early(scheduler: Any, early: Any, late: Any) -> bool:
