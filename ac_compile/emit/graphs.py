@@ -38,7 +38,7 @@ class _Writer:
         self.made: dict[tuple[Any, ...], fx.Node] = {}
         """Views and folded ops, by what they were made from."""
         self.kernel = 0
-        """Goes up at each op that fuses with nothing."""
+        """Goes up wherever folded ops have to be made anew, as after an op that fuses with nothing."""
         self.byte_masks = byte_masks.worth_converting(lifted)
         self.copying = concats.needing_copies(lifted, timeline)
         self.not_deferrable = not_deferrable(lifted.problem, timeline)
@@ -79,7 +79,8 @@ class _Writer:
                     mark_copying(self.latest[node])
                 if node.target in (turns.open_loop, turns.close_loop):
                     self.made.clear()  # A view is taken again, so that none crosses into the body or out.
-                self.kernel += not self.lifted.problem.ops[index].loop
+                # A concatenation stores its parts, and what was folded before would still compute them.
+                self.kernel += not self.lifted.problem.ops[index].loop or ops.is_concatenation(node.target)
         # Writes come last, so no repeat can see a new value where it expects the old one.
         for write in epilogue:
             arguments = {source: self._read(source, write) for source in write.all_input_nodes}

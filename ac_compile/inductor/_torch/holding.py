@@ -173,14 +173,16 @@ def _kernels_of(nodes: list[Any], saved: Collection[str]) -> list[Kernel]:
     sizes = _owned_bytes(given | made)
     last_readers = {read.name: node for node in nodes for read in node.read_writes.reads}
     returned = set(graph.get_output_names())
-    kernels, recent_readers = [], defaultdict[str, set[str]](set)
+    kernels, recent_readers, allocated = [], defaultdict[str, set[str]](set), set[str]()
     for node in nodes:
+        new = {_allocation_of(buffer.node).get_name() for buffer in node.get_outputs()} - allocated
+        allocated |= new
         names = {read.name for read in node.read_writes.reads}
         freed = [name for name in names - returned if last_readers[name] is node]
         # In one kernel, Inductor writes over a buffer only if this op depends on all its other readers.
         shared = [name for name in freed if not recent_readers[name] <= set(node.ancestors)]
         is_library_call = node.is_extern() or node.is_template()
-        totals = (sum(sizes[name] for name in each) for each in (node.get_buffer_names(), freed, shared))
+        totals = (sum(sizes[name] for name in each) for each in (new, freed, shared))
         kernels.append(Kernel(is_library_call, *totals))
         for name in names:
             recent_readers[name].add(node.get_name())
@@ -220,10 +222,14 @@ def _can_run_early(scheduler: Any, early: Any, late: Any) -> bool:
     return sum(_size_hint(b.node) for b in results) <= sum(_size_hint(b.node) for b in vanishing) + allowance
 
 
+def _allocation_of(buffer: Any) -> Any:
+    """Writing the first part of a concatenation allocates the whole."""
+    layout = buffer.get_output_spec()
+    return layout.view.unwrap_view() if isinstance(layout, ir.NonOwningLayout) else buffer
+
+
 def _size_hint(buffer: Any) -> int:
     if not isinstance(buffer.get_output_spec(), ir.Layout):
         return 0
-    if isinstance(buffer.get_output_spec(), ir.NonOwningLayout):  # Writing a part allocates the whole.
-        buffer = buffer.get_output_spec().view.unwrap_view()
-    sizevars = ir.V.graph.sizevars
+    buffer, sizevars = _allocation_of(buffer), ir.V.graph.sizevars
     return int(sizevars.optimization_hint(buffer.get_numel(), fallback=2**20)) * buffer.get_dtype().itemsize
