@@ -29,7 +29,8 @@ def run_graph(
 ) -> Sequence[Any]:
     """`unplanned` gives the code for a call that no precedent expects. `run` runs it in some other way."""
     graph, recording = call.kind, step.recording
-    planned = [each.plan.options[len(step.segments.calls)].way for each in step.expect(call)]
+    ways = [each.plan.options[len(step.segments.calls)].way for each in step.expect(call)]
+    planned = [way for way in ways if isinstance(way, Code)]  # A section that failed to compile has none.
     # Until the precedents part, whichever plan leaves most room.
     code = min(planned, key=lambda each: (each.cost.held, each.cost.peak), default=None)
     code = graph.ready(args, lambda: code or unplanned())

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from training_kit import EXACT, WIDTH, Block, Stack, check_half, quantized, rows, train
 
 import ac_compile
+from ac_compile.graph import CompiledGraph
 from ac_compile.segments import graphs, sections
 
 pytestmark = pytest.mark.usefixtures("briefly")
@@ -53,6 +54,18 @@ def test_equal_blocks_are_compiled_once(compiler, compiled):
 def test_sections_draw_as_eager_does(compiled):
     check_half(Stack(DEPTH, dropout=0.2), [(rows(),)] * 3)
     assert is_cut(compiled)
+
+
+def test_a_head_that_is_planned_and_then_fails_to_compile_runs_in_every_step(monkeypatch):
+    def failing(graph, *args, compile_once=CompiledGraph._compile, **kwargs):
+        code = graph.source.kept.module.code
+        if "square" in code and code.count("gelu(") < 2:
+            raise RuntimeError("no kernel for this")
+        return compile_once(graph, *args, **kwargs)
+
+    monkeypatch.setattr(CompiledGraph, "_compile", failing)
+    with pytest.warns(UserWarning, match="Could not compile.*no kernel for this"):
+        check_half(Stack(DEPTH), [(rows(),)] * 3)
 
 
 class Scaled(Block):
