@@ -16,6 +16,10 @@ MOST_MOVES = 1_500_000
 # Moves are quick on a small problem, so it gets enough of them to reach its optimum.
 MOVES_PER_PAIR = 100
 MOST_SMALL_MOVES = 250_000
+# A descent gets stuck by chance. Short ones, each from the best so far, end lower than one long one does.
+FEWEST_DESCENTS, MOST_DESCENTS = 4, 8
+WORTH_DESCENDING = 0.01
+"""Of the peak. After a descent that gains less, there is no other."""
 
 
 class Planner:
@@ -65,7 +69,7 @@ class Planner:
         """The lowest peak found, then the least time at that peak."""
         start = cut_at_peaks(self.simulator, self.fastest, (self.bound + self.fastest.peak // 8) // 2)
         start = min(start, self.plain, self.classic, key=lambda schedule: schedule.peak)
-        low = self.simulator.anneal(start, self.bound, 2 * self.moves, descend=True)
+        low = self._descend(self.simulator, start, self.bound, FEWEST_DESCENTS)
         return self.simulator.anneal(low, low.peak, self.moves // 2)
 
     def attempt(self, budget: int) -> Schedule:
@@ -90,4 +94,17 @@ class Planner:
             replace(buffer, savable=False) if buffer.kind is Kind.TEMPORARY and index not in held else buffer
             for index, buffer in enumerate(problem.buffers)
         )
-        return Simulator(replace(problem, buffers=buffers)).anneal(cut.schedule, start.peak, self.moves)
+        simulator = Simulator(replace(problem, buffers=buffers))
+        found = simulator.anneal(cut.schedule, start.peak, self.moves)
+        return self._descend(simulator, found, start.peak, fewest=1)
+
+    def _descend(self, simulator: Simulator, found: Schedule, goal: int, fewest: int) -> Schedule:
+        """Lowers the peak towards the goal, whatever that costs in time."""
+        for seed in range(MOST_DESCENTS):
+            before = found.peak
+            if before <= goal:
+                break
+            found = simulator.anneal(found, goal, self.moves // 2, seed=seed, descend=True)
+            if seed + 1 >= fewest and found.peak > (1 - WORTH_DESCENDING) * before:
+                break
+        return found

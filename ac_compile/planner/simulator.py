@@ -60,7 +60,7 @@ class Simulator:
     ) -> Schedule:
         """The fastest schedule found within the budget, else the lowest. Never worse than `start`."""
         if self._even:
-            return self._anneal_evenly(self._even, start, budget, moves, descend)
+            return self._anneal_evenly(self._even, start, budget, moves, seed, descend)
         # Compile time grows with the schedule's length, so the repeats are bounded.
         most_runs = max(3 * len(self.problem.ops) + 600, len(start.order))
         goal = _bytes([min(budget, 2**56), moves, seed, most_runs, descend])
@@ -68,13 +68,14 @@ class Simulator:
         return self.simulate(np.frombuffer(found, dtype=np.int64).tolist()).schedule
 
     def _anneal_evenly(
-        self, even: Simulator, start: Schedule, budget: int, moves: int, descend: bool
+        self, even: Simulator, start: Schedule, budget: int, moves: int, seed: int, descend: bool
     ) -> Schedule:
         """Each round aims lower by as much as the even split understated the last one's peak."""
         found = [start]
         for _ in range(1 if descend else EVEN_ROUNDS):
             last = even.simulate(found[-1].order).schedule
-            better = even.anneal(last, budget - (found[-1].peak - last.peak), moves, descend=descend)
+            aim = budget - (found[-1].peak - last.peak)
+            better = even.anneal(last, aim, moves, seed=seed, descend=descend)
             found.append(self.simulate(better.order).schedule)
             if found[-1].peak <= budget:
                 break
