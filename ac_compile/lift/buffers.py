@@ -95,8 +95,17 @@ class Buffers:
             for source in member.all_input_nodes
             if [Layout.of(tensor, self.ruler.sizes) for tensor in ops.tensors_of(source)] == [layout]
         }
+        alike -= self._read_beside(node)
         candidates = (i for i in reads.touched if i in alike and i not in self._never_overwritten)
         return tuple(i for i in candidates if self.all[i].kind is Kind.TEMPORARY and self.all[i].size == size)
+
+    def _read_beside(self, node: fx.Node) -> set[int | None]:
+        """What its readers read too, as in `x * sigmoid(x)`. That cannot die in it."""
+        readers = list(node.users)
+        for reader in readers:
+            if reader in self.derived:
+                readers += [user for user in reader.users if user not in readers]
+        return {self._of.get(base_of(source)) for reader in readers for source in reader.all_input_nodes}
 
     def _is_savable(self, result: fx.Node, maker: fx.Node) -> bool:
         facts = self.facts

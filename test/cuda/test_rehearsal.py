@@ -77,6 +77,12 @@ def test_a_budget_below_the_blocks_inputs_is_met_by_offload(rehearse):
     assert outcome.plan.peak <= 1.1 * outcome.peak and copied > layers * block_input / 2
 
 
+def test_fusion_keeps_to_the_plan_in_a_loop_with_totals_and_concatenations(rehearse):
+    outcome = rehearse(scenes.train, scenes.llama, "flash", "min", "compile")
+    check_peak(outcome)
+    assert "turns of a loop" in outcome.plan.tiled[0] and outcome.plan.peak <= 1.03 * outcome.planned
+
+
 def test_a_mix_order_reductions_workspace_is_planned_for(rehearse):
     outcome = rehearse(scenes.train, scenes.norms, budget=None)
     assert any("MixOrderReduction" in kernel for kernel in outcome.kernels)

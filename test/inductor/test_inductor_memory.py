@@ -103,6 +103,17 @@ def test_the_halves_of_a_fused_projection_get_their_gradients_in_one_loop():
     assert measure_peak(lambda: torch.autograd.grad(compiled(x, *trained), trained)) < 5.1 * half
 
 
+def test_a_result_that_stays_in_registers_beside_its_input_is_planned_without_memory():
+    def step(x, wide, weight):
+        gate = (product := x @ wide).sigmoid()
+        return ((gate * (1 + product * (1 - gate))).double() @ weight).sum()
+
+    args = torch.randn(2048, 4), torch.randn(4, 256), torch.randn(256, 2).double().requires_grad_()
+    compiled = torch.compile(step, backend=ac_compile.backend())
+    compiled(*args).backward()
+    assert ac_compile.explain(step, args).peak <= 1.02 * measure_peak(lambda: compiled(*args).backward())
+
+
 def with_our_backend(step):
     return torch.compile(step, backend=ac_compile.backend())
 

@@ -58,8 +58,10 @@ def holding_order(
         for part in node.all_input_nodes if _COPYING in node.meta else ():
             _settle_layout(lowering.env[part])
         result = original(lowering, node)
-        if (node.meta.get(_BUFFER) or node in outliving[node.graph]) and isinstance(result, ir.TensorBox):
-            result.realize()
+        # A max pool stores its input, which would be held for as long as either of its results is put off.
+        has_many = _BUFFER in node.meta and isinstance(result, (tuple, list))
+        if has_many or node.meta.get(_BUFFER) or node in outliving[node.graph]:
+            _store(result)
         return result
 
     def fuse_nodes(original: Callable[..., Any], scheduler: Any, nodes: list[Any]) -> Any:
@@ -133,6 +135,12 @@ def _channels_last(usual: Any, node: fx.Node, *args: Any, **kwargs: Any) -> tupl
     if node.args[0].meta["val"].dim() != 4:
         return usual(node, *args, **kwargs)
     return (*map(ir.ExternKernel.require_channels_last, args[:3]), *args[3:]), kwargs
+
+
+def _store(result: Any) -> None:
+    for each in ir.pytree.tree_leaves(result):
+        if isinstance(each, ir.TensorBox):
+            each.realize()
 
 
 def _settle_layout(value: Any) -> None:
