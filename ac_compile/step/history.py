@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -229,8 +229,8 @@ class History:
         self.hangs_on_results = False
         """Its steps fit only if the caller drops its results, which shows as the backward begins."""
         self.has_room_for_largest = False
-        self.outcomes: dict[Hashable, Any] = {}
-        """What steps came to, by what they allocated and ran. Nearly every step is like an earlier one."""
+        self.outcomes: dict[tuple[tuple[Precedent, ...], Hashable], Any] = {}
+        """What steps came to, by their precedents and by what they allocated and ran. Most steps recur."""
         self._first_sizes = sizes
         self._known: list[Precedent] = []
         self._steps = 0
@@ -241,7 +241,7 @@ class History:
         self.varying |= {
             at for each in sizes for at, size in enumerate(each) if size != self._first_sizes[at]
         }
-        self._known = [each for each in self._known if not self._is_forgotten(each)]
+        self._keep([each for each in self._known if not self._is_forgotten(each)])
 
     def covering(self, sizes: tuple[int, ...]) -> list[Precedent]:
         """Of each branch, the tightest for these sizes."""
@@ -260,7 +260,6 @@ class History:
     def switch(self, given_up: Tracing, wanted: Tracing) -> None:
         self.given_up.add(given_up)
         self.tracing = wanted
-        self.outcomes.clear()
 
     def knows(self, calls: Sequence[Call]) -> bool:
         """Whether an earlier step ran these segments."""
@@ -270,7 +269,12 @@ class History:
         precedent.last_needed = self._steps
 
     def forget(self, precedent: Precedent) -> None:
-        self._known = [each for each in self._known if each is not precedent]
+        self._keep([each for each in self._known if each is not precedent])
+
+    def forget_outcomes(self, precedents: Iterable[Precedent]) -> None:
+        """Of the steps that followed any of them."""
+        if stale := set(precedents):
+            self.outcomes = {key: found for key, found in self.outcomes.items() if stale.isdisjoint(key[0])}
 
     def add(self, new: Precedent, was_over: bool) -> None:
         twins = [old for old in self._known if (old.sizes, old.recorded) == (new.sizes, new.recorded)]
@@ -281,8 +285,11 @@ class History:
         self.note_need(new)
         # A twin that fits still serves the steps whose eager code takes less.
         kept = [old for old in self._known if old not in twins or (was_over and old.is_wanted)]
-        self._known = sorted([*kept, new], key=lambda each: each.last_needed)[-MOST_PRECEDENTS:]
-        self.outcomes.clear()
+        self._keep(sorted([*kept, new], key=lambda each: each.last_needed)[-MOST_PRECEDENTS:])
+
+    def _keep(self, precedents: list[Precedent]) -> None:
+        self.forget_outcomes(set(self._known) - set(precedents))
+        self._known = precedents
 
     def _is_forgotten(self, precedent: Precedent) -> bool:
         is_unfit = not precedent.has_room and not precedent.may_refuse

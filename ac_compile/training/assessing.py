@@ -114,13 +114,14 @@ def _beyond_forecast(step: Step, forecast: Forecast) -> int:
     return max(accumulate(missing, initial=0)) + max(place.excess for place in places)
 
 
-def _likeness(step: Step) -> Hashable:
+def _likeness(step: Step) -> tuple[tuple[Precedent, ...], Hashable]:
     segments, recording = step.segments, step.recording
     moves = hash(
         (frozenset(segments.offloaded.items()), *((each.movable, each.is_taken) for each in segments.places))
     )
     ways = hash((tuple(call.sizes for call in segments.calls), tuple(segments.ways), segments.remaking))
-    return recording.digest, recording.let_go, ways, moves, hash(step.freed), len(step.forwards)
+    course = recording.digest, recording.let_go, ways, moves, hash(step.freed), len(step.forwards)
+    return tuple(step.precedents), course
 
 
 def _ways(plan: StepPlan) -> list[tuple[object, bool]]:

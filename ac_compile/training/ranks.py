@@ -28,7 +28,10 @@ def groups_of(models: Models) -> list[Any]:
 
 def are_in_step(models: Models) -> bool:
     """False under `no_sync`, where ranks may run different numbers of micro-batches and so cannot meet."""
-    return all(map(parallel.reduces_in_this_step, models.roots))
+    if any(map(parallel.is_under_ddp_no_sync, models.roots)):
+        return False
+    # Asking FSDP walks every module.
+    return not models.is_sharded or all(map(parallel.syncs_gradients, models.roots))
 
 
 def shared_verdict(groups: list[Any], own: BudgetError | None) -> BudgetError | None:

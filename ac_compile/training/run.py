@@ -267,7 +267,7 @@ class Run:
                 if precedent.tracing in _WITH_BLOCKS_APART and not verdict.might_fit(precedent.plan, limit):
                     history.forget(precedent)
                     history.switch(precedent.tracing, Tracing.USUAL)
-            history.outcomes.clear()
+            history.forget_outcomes(stale)
             rounds += 1
 
     def _run(self, step: Step, forward: Callable[[], Any]) -> Any:

@@ -254,6 +254,16 @@ def test_a_step_with_many_custom_functions_is_judged_twice_and_no_more(monkeypat
     assert len(judged) == 2
 
 
+def test_a_length_is_not_judged_again_because_another_has_been_planned(monkeypatch):
+    step = ac_compile.compile(Stack(), "1GiB", compiler="eager")
+    train(step, [(rows(count=count),) for count in (60, 64, 64, 64, 64)])
+    train(step, [(rows(count=1024),)] * 3)
+    judged, assess = [], Assessor.assess
+    monkeypatch.setattr(Assessor, "assess", lambda *args: judged.append(0) or assess(*args))
+    train(step, [(rows(count=64),)])
+    assert not judged
+
+
 def test_a_model_under_a_device_map_runs_uncompiled_through_its_hooks():
     hooks = pytest.importorskip("accelerate.hooks")
     model, batches = Stack(), [(rows(),)] * 2

@@ -33,9 +33,9 @@ def data_parallel_group(model: nn.Module) -> Any | None:
     return None if ddp is None or ddp._join_config.enable else ddp.process_group
 
 
-def reduces_in_this_step(model: nn.Module) -> bool:
+def is_under_ddp_no_sync(model: nn.Module) -> bool:
     ddp = _ddp_of(model)
-    return (ddp is None or ddp.require_backward_grad_sync) and syncs_gradients(model)
+    return ddp is not None and not ddp.require_backward_grad_sync
 
 
 def is_fsdp1(module: nn.Module) -> bool:
