@@ -33,7 +33,7 @@ from ..watch import Sharding
 from .curve import budgets_between, sketch, undominated
 from .holdings import Parallel
 
-OVERSHOOT = 0.15
+OVERSHOOT = 0.07
 """Of a lowest plan's peak, less its gradients. It covers the rehearsals in scripts/bench_explain.py."""
 QUANTIZED = 0.05
 """Of a lowest plan's peak. It covers what bitsandbytes' layers take beyond ours, in the same script."""
