@@ -20,13 +20,15 @@ MOST_SMALL_MOVES = 250_000
 FEWEST_DESCENTS, MOST_DESCENTS = 4, 8
 WORTH_DESCENDING = 0.01
 """Of the peak. After a descent that gains less, there is no other."""
+NEAR = 1.05
+"""Holding less may raise the peak by this much. Beyond it the search may be stuck, and starts afresh."""
 
 
 class Planner:
     """Schedules for one problem. `effort` scales the search, for a quick look at many problems."""
 
     def __init__(self, problem: Problem, effort: float = 1.0) -> None:
-        self.problem = problem
+        self.problem, self._effort = problem, effort
         self.simulator = Simulator(problem)
         count = len(problem.ops)
         moves = max(MOVES_PER_OP * count, min(MOVES_PER_PAIR * count**2, MOST_SMALL_MOVES))
@@ -69,7 +71,7 @@ class Planner:
         """The lowest peak found, then the least time at that peak."""
         start = cut_at_peaks(self.simulator, self.fastest, (self.bound + self.fastest.peak // 8) // 2)
         start = min(start, self.plain, self.classic, key=lambda schedule: schedule.peak)
-        low = self._descend(self.simulator, start, self.bound, FEWEST_DESCENTS)
+        low = self._descend(start)
         return self.simulator.anneal(low, low.peak, self.moves // 2)
 
     def attempt(self, budget: int) -> Schedule:
@@ -94,17 +96,19 @@ class Planner:
             replace(buffer, savable=False) if buffer.kind is Kind.TEMPORARY and index not in held else buffer
             for index, buffer in enumerate(problem.buffers)
         )
-        simulator = Simulator(replace(problem, buffers=buffers))
-        found = simulator.anneal(cut.schedule, start.peak, self.moves)
-        return self._descend(simulator, found, start.peak, fewest=1)
+        lean = Planner(replace(problem, buffers=buffers), self._effort)
+        found = lean.simulator.anneal(cut.schedule, start.peak, self.moves)
+        if found.peak <= NEAR * max(start.peak, lean.bound) or found.peak <= NEAR * lean.lowest.peak:
+            return found
+        return lean.simulator.anneal(lean.lowest, start.peak, self.moves)
 
-    def _descend(self, simulator: Simulator, found: Schedule, goal: int, fewest: int) -> Schedule:
-        """Lowers the peak towards the goal, whatever that costs in time."""
+    def _descend(self, found: Schedule) -> Schedule:
+        """Lowers the peak, whatever that costs in time."""
         for seed in range(MOST_DESCENTS):
             before = found.peak
-            if before <= goal:
+            if before <= self.bound:
                 break
-            found = simulator.anneal(found, goal, self.moves // 2, seed=seed, descend=True)
-            if seed + 1 >= fewest and found.peak > (1 - WORTH_DESCENDING) * before:
+            found = self.simulator.anneal(found, self.bound, self.moves // 2, seed=seed, descend=True)
+            if seed + 1 >= FEWEST_DESCENTS and found.peak > (1 - WORTH_DESCENDING) * before:
                 break
         return found
