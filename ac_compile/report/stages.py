@@ -35,7 +35,7 @@ from .holdings import Parallel
 
 OVERSHOOT = 0.07
 """Of a lowest plan's peak, less its gradients. It covers the rehearsals in scripts/bench_explain.py."""
-QUANTIZED = 0.05
+QUANTIZED = 0.06
 """Of a lowest plan's peak. It covers what bitsandbytes' layers take beyond ours, in the same script."""
 AROUND_A_SHARDED_HEAD = 2
 """Tensors like the last block's output. FSDP's hooks leave the stem and the last norm apart from the graphs
