@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import json
 import multiprocessing
+import os
 import platform
 import re
 import sys
@@ -20,6 +21,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -196,7 +198,12 @@ def main() -> int:
 
     context = multiprocessing.get_context("spawn")
     jobs = len(options.models) if options.parallel else 1
-    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
+    with (
+        TemporaryDirectory() as cache,
+        context.Manager() as manager,
+        ProcessPoolExecutor(jobs, context) as pool,
+    ):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # Or an earlier run would shorten some compilations.
         quiet = partial(_quiet, manager.Barrier(jobs), manager.Lock())
         rows = []
         for found in pool.map(partial(bench, options=options, quiet=quiet), options.models):
