@@ -288,7 +288,9 @@ def policy_for(is_checkpointed: bool) -> Policy | None:
 
 
 def _keep_what_may_have_state(op: Any, /, *args: Any, **kwargs: Any) -> bool:
-    is_pure = op.namespace in ("aten", huggingface.NAMESPACE) or ops.known_name(op)
+    if op.namespace == huggingface.NAMESPACE:  # The Function around it is only torch.library's.
+        return False
+    is_pure = op.namespace == "aten" or ops.known_name(op)
     if not is_pure or not dispatch.inside_custom_function():
         return not is_pure
     # ZeRO-3 makes each linear layer a custom Function of its own.

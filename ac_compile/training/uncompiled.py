@@ -150,6 +150,8 @@ def _tallying(step: Step, tally: Tally) -> Iterator[None]:
 def _taping(policy: Policy | None, on_save: OnSave | None = None) -> Iterator[None]:
     with watching.allowing_transforms, tape_region(policy, on_save):
         yield
+    # Autocast would hold the casts of the block's weights until the forward ends. The tape repeats them.
+    torch.clear_autocast_cache()
 
 
 @contextmanager

@@ -35,6 +35,7 @@ WORTH_PROBING = 2**15
 RESHAPING = frozenset({"view", "_unsafe_view", "t", "transpose", "permute", "squeeze", "unsqueeze", "alias"})
 """Views whose backward is a view too. That of a slice allocates, even if it takes everything."""
 SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
+REDUCING_SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList)
 SCALING, WRAPPED_NUMBER = (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor), 8
 """Autograd saves a Python factor as a tensor of this many bytes, which no operator has made."""
 SAVED_BY_A_TWIN = "what a block saves"
@@ -278,6 +279,8 @@ class Recording:
         made = self._note(event, sources, results, given=inputs, maker=op)
         if kind == "operator" and sources and _hands_gradient_on(op, kwargs):
             event.handed_on = self._flows_like(results[0], sources, event)
+        elif kind == "operator" and op in REDUCING_SUMS and not kwargs:
+            event.handed_on = frozenset(filter(self._can_stay_expanded, event.flows))
         event.writes = bool(traits_of(op).written)
         event.results = sum(map(self.bytes_of, filter(_is_differentiable, results))) if sources else 0
         # An eager checkpoint runs its region again in the backward, and then keeps all of it.
@@ -301,6 +304,11 @@ class Recording:
             return frozenset()
         pairs = zip(computed, event.flows, strict=True)
         return frozenset(flow for x, flow in pairs if (x.numel(), x.dtype) == (result.numel(), result.dtype))
+
+    def _can_stay_expanded(self, flow: Flow) -> bool:
+        """A sum's backward only expands its gradient. A pointwise one reads that as it is; others copy."""
+        maker = self.events[max(flow.born, 0)]
+        return ops.is_pointwise(maker.name) and not (maker.handed_on or maker.writes)
 
     def _extend(
         self, tape_log: TapeLog, call: Invocation, inputs: list[Tensor], results: list[Tensor]

@@ -108,8 +108,9 @@ def test_the_floor_of_eager_code_is_close_to_its_peak(layer):
         lambda logits: (logits[:, 1:].log_softmax(-1).sum(), logits.argmax(-1), logits.softmax(-1).max())[0],
         lambda logits: sum(logits[row].sin().sum() for row in range(4)),
         lambda logits: (logits + logits.flip(0).sin()).view(-1).tanh().sum(),
+        lambda logits: (logits[:, :, None, :64] * logits[:, :, :32, None]).sum(-1).tanh().sum(),
     ],
-    ids=["metrics get no gradient", "slices add up in place", "a sum hands its gradient on"],
+    ids=["metrics get no gradient", "slices add up in place", "a sum hands its gradient on", "or expands it"],
 )
 def test_gradients_that_never_exist_are_not_counted(head):
     layer, x = nn.Linear(WIDTH, 256), rows().view(4, -1, WIDTH)

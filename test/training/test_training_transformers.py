@@ -120,3 +120,44 @@ def test_mixtrals_custom_op_is_repeated_to_meet_a_budget_that_checkpointing_meet
     model, batches = hf.MixtralForCausalLM(config).train(), [text(4, 64) | {"use_cache": False}]
     model.activation_checkpointing_enable()
     check_half(model, batches, loss, share=1.05)
+
+
+def test_the_librarys_custom_op_is_repeated_in_an_uncompiled_block_that_was_never_checkpointed():
+    class Experts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = torch.nn.Parameter(torch.randn(2, 16, 256) / 4), torch.nn.Linear(256, 16)
+
+        def forward(self, x):
+            ends = torch.tensor([len(x) // 2, len(x)], dtype=torch.int32)
+            return x + self.down(torch.ops.transformers.grouped_mm_fallback(x, self.up, ends).sin())
+
+    importlib.import_module("transformers.integrations.moe")
+    model = torch.nn.Sequential(*(Experts() for _ in range(12)))
+    check_half(model, [(torch.randn(512, 16),)], torch.sum, share=0.3, compiler="eager")
+
+
+def test_weights_that_autocast_has_cast_are_repeated_with_their_block(device):
+    """Its cache would keep them until the forward ends, and so through the loss."""
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2, "use_cache": False}
+    model = (
+        hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=2048, num_hidden_layers=8, **sizes)).to(device).train()
+    )
+    model.gradient_checkpointing_enable()
+    batch = text(4, 32, device)
+
+    def loss_of():
+        with torch.autocast(device, torch.bfloat16):
+            return model(**batch).loss
+
+    def step(run):
+        model.zero_grad(set_to_none=False)
+        peak = ac_compile.testing.measure_peak(lambda: run().backward())
+        return peak, [parameter.grad.clone() for parameter in model.parameters()]
+
+    step(loss_of)
+    budget, expected = step(loss_of)
+    ours = ac_compile.compile(loss_of, budget, compiler="eager")
+    for peak, found in (step(ours), step(ours)):
+        assert peak <= budget
+        torch.testing.assert_close(found, expected)
