@@ -11,6 +11,7 @@ import stage
 import torch
 import transformers
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import fresh_cache
 from torch.nn import functional as F
 
@@ -168,6 +169,21 @@ def train(build, attention="flash", budget="50%", entry="backend", **options):
         list(stage.sources),
         " ".join(stage.tally.operators),
     )
+
+
+def graphs_for_row_counts(*counts):
+    """How many the norms need for batches of these sizes, and their kernels."""
+    torch.compiler.reset()
+    stage.sources.clear()
+    with torch.device("meta"):
+        model = stage.move_to_gpu(norms()[0])
+    graphs = CompileCounterWithBackend(ac_compile.backend())
+    run = torch.compile(model, backend=graphs, fullgraph=True)
+    for count in counts:
+        x = stage.on_gpu(torch.empty(count, 768, device="meta"))
+        torch._dynamo.mark_dynamic(x, 0)
+        run(x, x).backward()
+    return graphs.frame_count, list(stage.sources)
 
 
 def train_with_offload(build, budget, offload="64GiB"):

@@ -89,6 +89,11 @@ def test_a_mix_order_reductions_workspace_is_planned_for(rehearse):
     assert outcome.peak <= min(outcome.plan.peak, outcome.planned)
 
 
+def test_a_mix_order_reduction_serves_shorter_batches_too(rehearse):
+    graphs, kernels = rehearse(scenes.graphs_for_row_counts, 2**14, 1000)
+    assert graphs == 1 and any("MixOrderReduction" in kernel for kernel in kernels)
+
+
 def test_a_fault_that_only_the_gpus_graph_has_is_caught(rehearse):
     with pytest.raises(AssertionError, match="more than its plan"):
         check_peak(rehearse(scenes.train_without_counting_attention))

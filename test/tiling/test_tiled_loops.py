@@ -75,7 +75,8 @@ def test_a_loop_has_eagers_gradients_and_its_planned_peak(between, compiler, dev
     assert is_loop(plan)
     torch.testing.assert_close(found, results(model, model, args))
     assert any("mm" in info.op and info.shape == (WIDTH, 2 * WIDTH) for info in plan.saved)
-    assert 0.97 * plan.peak <= measure_peak(lambda: results(run, model, args)) <= plan.peak + 64
+    scalars = 2 * 512 if device == "cuda" else 64  # The scaled loss and its gradient are the test's own.
+    assert 0.97 * plan.peak <= measure_peak(lambda: results(run, model, args)) <= plan.peak + scalars
 
 
 def test_the_peak_of_micro_batches_is_met():

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -16,7 +17,9 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import FALLBACK_ALLOW_LIST, fallbacks, lowerings
+from torch._inductor.scheduler import MixOrderReduction
 from torch._inductor.utils import BoxedBool
+from torch._inductor.virtualized import V
 
 from . import trials
 
@@ -93,7 +96,7 @@ def compile_with(
     settings: dict[str, Any],
 ) -> Callable[..., Any]:
     """`compile_graph` stands in for `compile_inner`."""
-    settings = settings | {"custom_partitioner_fn": partitioner}
+    settings = trials.without_tuning(settings) | {"custom_partitioner_fn": partitioner}
     if uses_cuda_graphs(settings):
         settings["graph_partition"] = False  # The peak is read from one generated function.
     with trials.padding_by_rule(), trials.tuning_within_the_peak(), _embedding_gradients_as_in_eager():
@@ -130,11 +133,17 @@ def compile_inner(module: fx.GraphModule, inputs: Sequence[Any], **options: Any)
         is_part = writer is not None and isinstance(buffer.node.get_output_spec(), ir.NonOwningLayout)
         return not is_part and original(code, buffer, writer)
 
+    def can_fuse(*nodes: Any, original: Callable[..., bool] = MixOrderReduction.can_fuse) -> bool:
+        with V.graph.sizevars.shape_env.suppress_guards():
+            return original(*nodes)
+
     with (
         # A generator's state is real even among fake tensors, and a replay in the same pass reads it.
         wrapped(sys.modules[compile_fx.__module__], "fake_tensor_prop", propagate),
         # A result that is written over a concatenation's part is destroyed when the whole is reused.
         wrapped(PythonWrapperCodegen, "can_reuse", can_reuse),
+        # It guards on having 4,096 rows, for speed alone. A shorter batch would then be traced anew.
+        patch.object(MixOrderReduction, "can_fuse", can_fuse),
     ):
         return compile_fx_inner(module, inputs, **options)
 

@@ -16,6 +16,19 @@ ALIGNMENT = 16
 """Bytes. cuBLAS has its fastest kernels only for matrices whose rows begin at multiples of this."""
 LEAST_SIDE = 256
 """A thinner product is bound by its memory traffic, which padding would add to."""
+ONE_CONFIG_FOR_A_KERNEL = {
+    "triton.autotune_pointwise": False,
+    "dynamic_scale_rblock": False,
+    "test_configs.force_filter_reduction_configs": True,
+}
+"""Timing several takes a buffer as large as the L2 cache and clones of what the kernel writes, mid-step."""
+_ASKS_FOR_TUNING = "max_autotune", "max_autotune_pointwise", "coordinate_descent_tuning"
+
+
+def without_tuning(settings: dict[str, Any]) -> dict[str, Any]:
+    """Inductor's `settings`, with no kernel left to be tuned unless the user has asked for that."""
+    is_wanted = any(settings.get(name, getattr(config, name)) for name in _ASKS_FOR_TUNING)
+    return settings if is_wanted else ONE_CONFIG_FOR_A_KERNEL | settings
 
 
 def padding_by_rule() -> AbstractContextManager[object]:
