@@ -26,7 +26,6 @@ Figures = dict[str, Any]
 MIB = 2**20
 CAP, BUDGET = 0.7, 0.4
 """Of eager's peak. The gap is for fragmentation and for compiling."""
-TIMED_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -68,12 +67,12 @@ class Job:
                 pairs = zip(self.step(run), expected, strict=True)
             errors += [((found - wanted).norm() / wanted.norm()).item() for found, wanted in pairs]
         assert all(error < 1e-2 for error in errors), f"a gradient is off by {max(errors):.1e} of its norm"
-        return _within(plans[0], measure_peak(self.step, run)) | {
+        return within(plans[0], measure_peak(self.step, run)) | {
             "gradient error": float(f"{max(errors):.1e}")
         }
 
 
-def _within(plan: ac_compile.Plan, peak: int) -> Figures:
+def within(plan: ac_compile.Plan, peak: int) -> Figures:
     assert peak <= plan.budget, f"the step took {peak} bytes of a budget of {plan.budget}"
     return {"budget MiB": round(plan.budget / MIB, 1), "measured MiB": round(peak / MIB, 1)}
 
@@ -122,10 +121,15 @@ def of_a_function(setting: Setting) -> Figures:
 
 
 def offloaded(setting: Setting) -> Figures:
-    """The link is timed alone, with the pages and the copies that a step uses."""
-    job = Job(models.llama(layers=6, batch=4), setting)
+    """The blocks are wide, so that copies hide behind their products. The link is then timed alone."""
+    width, tokens = (2048, 2048) if setting.is_gpu else (256, 4096)
+    blocks = (
+        nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)) for _ in range(6)
+    )
+    model = models.Predictor(nn.Embedding(models.CLASSES, width), blocks, nn.Linear(width, models.CLASSES))
+    job = Job(model.on(*models.next_token_batch(models.CLASSES, 1, tokens)), setting)
     expected, budget = job.step(job.model), measure_peak(job.step, job.model) // 2
-    run = ac_compile.compile(job.model, budget, compiler=setting.compiler, offload="8GiB")
+    run = ac_compile.compile(job.model, budget, compiler=setting.compiler, offload="8GiB", tiling=False)
     figures, summary = job.compared(run, expected), ac_compile.summary(run)
     assert summary.offloaded, "nothing was offloaded"
     nbytes = (1024 if setting.is_gpu else 16) * MIB
@@ -167,56 +171,4 @@ def against_the_allocator(setting: Setting, name: str) -> Figures:
     assert peak <= plan.peak, f"the step took {peak} bytes, and Plan.peak is {plan.peak}"
     explained = ac_compile.explain(job.model, job.batch, budget=plan.budget).peak
     ratios = {"Plan.peak over it": round(plan.peak / peak, 3), "explain over it": round(explained / peak, 3)}
-    return _within(plan, peak) | ratios | {"wait s": round(wait)}
-
-
-class _Loss(nn.Module):
-    def __init__(self, inner: nn.Module) -> None:
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.inner(tokens, labels=tokens).loss
-
-
-def timed(
-    setting: Setting,
-    until_alone: Callable[[], None],
-    *,
-    budget: str | None = None,
-    is_compiled: bool = True,
-    checkpoints: bool = False,
-    parts: int = 1,
-) -> Figures:
-    """A Llama of 1.1B parameters in bfloat16, on 4 x 2048 tokens."""
-    import transformers  # It takes seconds, which the other checks need not spend.
-
-    shrunk, layers = (1, 22) if setting.is_gpu else (16, 2)
-    sizes = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32}
-    sizes = {name: size // shrunk for name, size in sizes.items()}
-    config = transformers.LlamaConfig(
-        num_hidden_layers=layers, num_key_value_heads=max(4 // shrunk, 1), use_cache=False, **sizes
-    )
-    with torch.device(setting.device):
-        inner = transformers.LlamaForCausalLM(config).to(torch.bfloat16).train()
-        batches = [torch.randint(config.vocab_size, (4 // parts, 2048 // shrunk)) for _ in range(parts)]
-    if checkpoints:
-        inner.gradient_checkpointing_enable()
-    run: Callable[[Tensor], Tensor] = _Loss(inner)
-    if budget:
-        run = ac_compile.compile(run, budget, compiler=setting.compiler)
-    elif is_compiled:
-        run = torch.compile(run, backend=setting.compiler)
-
-    def step() -> None:
-        for tokens in batches:
-            run(tokens).backward()
-        inner.zero_grad()
-
-    first = [setting.seconds(step) for _ in range(3)]
-    until_alone()
-    steady = min(setting.seconds(step) for _ in range(TIMED_STEPS))
-    with ac_compile.record_plans() as plans:
-        peak = measure_peak(step)
-    figures = _within(plans[0], peak) if budget else {"measured MiB": round(peak / MIB, 1)}
-    return figures | {"step ms": round(1000 * steady, 1), "wait s": round(sum(first) - len(first) * steady)}
+    return within(plan, peak) | ratios | {"wait s": round(wait)}

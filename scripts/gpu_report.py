@@ -29,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import gpu_checks as checks
+import gpu_timings as timings
 import torch
 from gpu_checks import Figures, Setting
 
@@ -55,12 +56,15 @@ BUDGETS_AND_PEAKS: Checks = {
     },
 }
 TIMES: Checks = {
-    'Llama, compile "50%"': partial(checks.timed, budget="50%"),
-    'Llama, compile "35%"': partial(checks.timed, budget="35%"),
-    "Llama, torch.compile": partial(checks.timed),
-    "Llama, torch.compile, 4 micro-batches": partial(checks.timed, parts=4),
-    "Llama, torch.compile, gradient checkpointing": partial(checks.timed, checkpoints=True),
-    "Llama, eager, gradient checkpointing": partial(checks.timed, checkpoints=True, is_compiled=False),
+    'Llama, compile "50%"': partial(timings.one_shape, budget="50%"),
+    'Llama, compile "35%"': partial(timings.one_shape, budget="35%"),
+    "Llama, torch.compile": partial(timings.one_shape),
+    "Llama, torch.compile, 4 micro-batches": partial(timings.one_shape, parts=4),
+    "Llama, torch.compile, gradient checkpointing": partial(timings.one_shape, checkpoints=True),
+    "Llama, eager, gradient checkpointing": partial(timings.one_shape, checkpoints=True, is_compiled=False),
+    "LoRA run, gradient checkpointing": partial(timings.changing_lengths),
+    "LoRA run, compile at that peak": partial(timings.changing_lengths, share=1),
+    "LoRA run, compile at 4 times that": partial(timings.changing_lengths, share=4),
 }
 NOT_YET_ON_A_GPU = [
     "joint/test_regions.py",
@@ -90,7 +94,7 @@ def _child(check: partial[Figures], setting: Setting, pipe: Connection, cores: i
         pipe.recv()
 
     try:
-        row = {"state": PASSED} | check(setting, *[until_alone] * (check.func is checks.timed))
+        row = {"state": PASSED} | check(setting, *[until_alone] * (check.func.__module__ == timings.__name__))
     except Exception as error:
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         row = {"state": FAILED, "error": cause, "traceback": traceback.format_exc()}
