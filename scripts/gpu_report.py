@@ -66,21 +66,6 @@ TIMES: Checks = {
     "LoRA run, compile at that peak": partial(timings.changing_lengths, share=1),
     "LoRA run, compile at 4 times that": partial(timings.changing_lengths, share=4),
 }
-NOT_YET_ON_A_GPU = [
-    "joint/test_regions.py",
-    "training/test_training_auto.py",
-    "training/test_training_functions.py",
-    "training/test_training_graphs.py",
-    "training/test_training_offload.py",
-    "training/test_training_outputs.py",
-    "training/test_training_transformers.py",
-    "tiling/test_tiled_loops.py",
-    "tiling/test_tiled_blocks.py",
-    "tiling/test_tiled_heads.py",
-    "joint/test_choices.py",
-    "report/test_report_explain.py",
-]
-"""Take a file off once all its CUDA tests have passed. `make test-cuda` runs every one."""
 
 
 def _child(check: partial[Figures], setting: Setting, pipe: Connection, cores: int) -> None:
@@ -155,7 +140,8 @@ def side_by_side(jobs: Checks, setting: Setting, patience: float, deadline: floa
 
 def tests(setting: Setting, deadline: float) -> Iterator[Row]:
     """One row, again with each test that ends."""
-    files = NOT_YET_ON_A_GPU if setting.is_gpu else NOT_YET_ON_A_GPU[:1]
+    # The folder cuda has the stand-ins for a GPU. The manual's tests need more packages.
+    files = ["--ignore=cuda", "--ignore=test_docs.py", "."] if setting.is_gpu else ["joint/test_regions.py"]
     workers = max((os.cpu_count() or 1) - 4, 0)
     command = [sys.executable, "-m", "pytest", "-v", "--color=no", "-k", setting.device, *files]
     run = subprocess.Popen(

@@ -5,6 +5,7 @@ Each function has a process to itself. It compiles beside the others, and is tim
 
 from __future__ import annotations
 
+import copy
 import random
 from collections.abc import Callable
 from functools import partial
@@ -93,6 +94,12 @@ def _padded_batches(vocabulary: int, setting: Setting) -> list[tuple[Tensor, Ten
     return batches
 
 
+def _gradient(run: Callable[..., Tensor], model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    model.zero_grad()
+    run(*batch).backward()
+    return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+
+
 def changing_lengths(
     setting: Setting, until_alone: Callable[[], None], *, share: float | None = None
 ) -> Figures:
@@ -114,26 +121,28 @@ def changing_lengths(
         model.zero_grad()
         return measure_peak(step, batch)
 
-    def gradient() -> Tensor:
-        step(longest)
-        return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+    def error() -> float:
+        return ((_gradient(run, model, longest) - exact).norm() / exact.norm()).item()
 
     def epoch() -> list[float]:
         return [setting.seconds(partial(step, batch)) for batch in batches]
 
-    expected = gradient()
+    in_float32 = copy.deepcopy(model).float()
+    exact = _gradient(in_float32, in_float32, longest)
+    del in_float32
+    eagers_error = error()
     budget = int((share or 1) * peak_of(longest))
     if share:
         run = ac_compile.compile(model, budget, compiler=setting.compiler)
     first = [*epoch(), *epoch()]
-    peak, error = max(map(peak_of, batches)), ((gradient() - expected).norm() / expected.norm()).item()
+    peak, our_error = max(map(peak_of, batches)), error()
     assert peak <= budget or not share, f"a step took {peak} bytes of a budget of {budget}"
-    assert error < 0.1, f"the gradient is off by {error:.1e} of its norm"
+    assert our_error < 1.5 * eagers_error, f"its gradient is off by {our_error}, eager's by {eagers_error}"
     until_alone()
     steady = sum(map(min, epoch(), epoch())) / BATCHES
     return {
         "measured MiB": round(peak / MIB, 1),
-        "gradient error": float(f"{error:.1e}"),
+        "off float32's gradient by": float(f"{our_error:.1e}"),
         "step ms": round(1000 * steady, 1),
         "first step s": round(first[0], 1),
         "wait s": round(sum(first) - len(first) * steady),

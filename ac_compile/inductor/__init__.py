@@ -16,7 +16,7 @@ can count it again at each new length. It is a comment in the generated file, so
 
 from ._torch import calling
 from ._torch.holding import mark_buffer, mark_copying
-from ._torch.trials import is_padded_on_gpu
+from ._torch.padding import is_padded_on_gpu
 from .aliasing import pass_parts_as_views
 from .build import Build
 from .gauge import Boundary, Gauge, Outside, Totals

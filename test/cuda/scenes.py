@@ -171,16 +171,27 @@ def train(build, attention="flash", budget="50%", entry="backend", **options):
     )
 
 
-def graphs_for_row_counts(*counts):
-    """How many the norms need for batches of these sizes, and their kernels."""
+def masked_attention():
+    class Attention(nn.Linear):
+        def forward(self, x, mask):
+            heads = super().forward(x).view(1, -1, 12, 64).transpose(1, 2)
+            allowed = (mask[:, :1] > mask[:, 0])[None, None]
+            return F.scaled_dot_product_attention(heads, heads, heads, allowed).square().sum()
+
+    return Attention(768, 768), ()
+
+
+def graphs_for_lengths(build, *lengths):
+    """How many a model of two tensors needs for these numbers of rows, and their kernels."""
     torch.compiler.reset()
+    stage.attention = "cudnn"
     stage.sources.clear()
     with torch.device("meta"):
-        model = stage.move_to_gpu(norms()[0])
+        model = stage.move_to_gpu(build()[0])
     graphs = CompileCounterWithBackend(ac_compile.backend())
     run = torch.compile(model, backend=graphs, fullgraph=True)
-    for count in counts:
-        x = stage.on_gpu(torch.empty(count, 768, device="meta"))
+    for length in lengths:
+        x = stage.on_gpu(torch.empty(length, 768, device="meta"))
         torch._dynamo.mark_dynamic(x, 0)
         run(x, x).backward()
     return graphs.frame_count, list(stage.sources)

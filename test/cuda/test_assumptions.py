@@ -1,5 +1,6 @@
 """What is assumed of CUDA and its libraries, tried on stand-ins."""
 
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from ac_compile.cost import devices, scratch
 from ac_compile.cost.calls import Call, Layout
 from ac_compile.cost.hardware import find_hardware
 from ac_compile.cost.times import compute_seconds
-from ac_compile.inductor._torch import trials
+from ac_compile.inductor._torch import padding, tuning
 
 aten = torch.ops.aten
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -125,4 +126,12 @@ def test_only_large_products_with_uneven_rows_are_padded(sides, is_padded):
     left, right = (
         torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in (sides[:2], sides[1:])
     )
-    assert trials._is_worth_padding(None, left, right, aten.mm) == is_padded
+    assert padding._is_worth_padding(None, left, right, aten.mm) == is_padded
+
+
+@pytest.mark.assumption
+def test_inductor_times_each_config_of_a_kernel_through_bench():
+    usual = tuning.CachingAutotuner
+    assert "self.bench(launcher, *args, **kwargs)" in inspect.getsource(usual.benchmark_all_configs)
+    assert "self.reset_to_zero_args(*args, **kwargs)" in inspect.getsource(usual.bench)
+    assert {"mutated_arg_names", "custom_kernel", "inductor_meta"} < {*inspect.signature(usual).parameters}

@@ -8,6 +8,8 @@ import scenes
 import torch
 from properties import run_briefly
 
+from ac_compile.inductor._torch import tuning
+
 pytest.importorskip("triton")
 pytestmark = [
     pytest.mark.slow,
@@ -42,7 +44,7 @@ def test_half_the_peak_is_met_by_the_second_attempt(rehearse, model, attention, 
     assert outcome.plan.peak <= outcome.plan.budget and outcome.attempts <= 2
     assert f"{attention}_attention" in outcome.operators if attention else "convolution" in outcome.operators
     assert outcome.planned == pytest.approx(outcome.plan.peak, rel=0.1)
-    assert outcome.kernels and not any("'optimize_mem': False" in kernel for kernel in outcome.kernels)
+    assert outcome.kernels and all(tuning.OURS in kernel for kernel in outcome.kernels)
 
 
 def test_a_padded_head_with_dropout_before_it_is_tiled_with_no_trial_on_the_device(rehearse):
@@ -90,8 +92,13 @@ def test_a_mix_order_reductions_workspace_is_planned_for(rehearse):
 
 
 def test_a_mix_order_reduction_serves_shorter_batches_too(rehearse):
-    graphs, kernels = rehearse(scenes.graphs_for_row_counts, 2**14, 1000)
+    graphs, kernels = rehearse(scenes.graphs_for_lengths, scenes.norms, 2**14, 1000)
     assert graphs == 1 and any("MixOrderReduction" in kernel for kernel in kernels)
+
+
+@pytest.mark.parametrize("lengths", [(1024, 1001), (1001, 1024)])
+def test_cudnns_attention_serves_masks_of_any_length(rehearse, lengths):
+    assert rehearse(scenes.graphs_for_lengths, scenes.masked_attention, *lengths)[0] == 1
 
 
 def test_a_fault_that_only_the_gpus_graph_has_is_caught(rehearse):

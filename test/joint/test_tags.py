@@ -1,7 +1,6 @@
 import warnings
 from functools import partial
 
-import expecttest
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -177,7 +176,7 @@ def emitted(function, *args):
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="node names differ between versions")
-class TestSnapshots(expecttest.TestCase):
+class TestSnapshots(pytest.importorskip("expecttest").TestCase):
     def test_a_region(self):
         found = emitted(lambda x, y: checkpoint(lambda a: (a @ y).sin(), x), leaf(4, 4), leaf(4, 4))
         self.assertExpectedInline(

@@ -16,15 +16,19 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.graph import GraphLowering
-from torch._inductor.lowering import FALLBACK_ALLOW_LIST, fallbacks, lowerings
+from torch._inductor.lowering import FALLBACK_ALLOW_LIST, _maybe_layout_constraints, fallbacks, lowerings
 from torch._inductor.scheduler import MixOrderReduction
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 
-from . import trials
+from . import padding, tuning
 
 PartitionerBase: Any = CustomPartitionerFn
 cache_dir, write_atomic = codecache.cache_dir, codecache.write_atomic
+_CUDNN_ATTENTION = (
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default,
+)
 
 
 def has_lowering(target: Any) -> bool:
@@ -96,10 +100,10 @@ def compile_with(
     settings: dict[str, Any],
 ) -> Callable[..., Any]:
     """`compile_graph` stands in for `compile_inner`."""
-    settings = trials.without_tuning(settings) | {"custom_partitioner_fn": partitioner}
+    settings = settings | {"custom_partitioner_fn": partitioner}
     if uses_cuda_graphs(settings):
         settings["graph_partition"] = False  # The peak is read from one generated function.
-    with trials.padding_by_rule(), trials.tuning_within_the_peak(), _embedding_gradients_as_in_eager():
+    with padding.padding_by_rule(), tuning.tuning_in_place(), _embedding_gradients_as_in_eager():
         return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=settings)
 
 
@@ -133,19 +137,36 @@ def compile_inner(module: fx.GraphModule, inputs: Sequence[Any], **options: Any)
         is_part = writer is not None and isinstance(buffer.node.get_output_spec(), ir.NonOwningLayout)
         return not is_part and original(code, buffer, writer)
 
-    def can_fuse(*nodes: Any, original: Callable[..., bool] = MixOrderReduction.can_fuse) -> bool:
-        with V.graph.sizevars.shape_env.suppress_guards():
-            return original(*nodes)
-
     with (
         # A generator's state is real even among fake tensors, and a replay in the same pass reads it.
         wrapped(sys.modules[compile_fx.__module__], "fake_tensor_prop", propagate),
         # A result that is written over a concatenation's part is destroyed when the whole is reused.
         wrapped(PythonWrapperCodegen, "can_reuse", can_reuse),
-        # It guards on having 4,096 rows, for speed alone. A shorter batch would then be traced anew.
-        patch.object(MixOrderReduction, "can_fuse", can_fuse),
+        _without_needless_guards(),
     ):
         return compile_fx_inner(module, inputs, **options)
+
+
+@contextmanager
+def _without_needless_guards() -> Iterator[None]:
+    """Either answer to these gives code for any size, and a guard would have the model traced again.
+
+    One asks for 4,096 rows. The other asks if a mask's length is a multiple of 8, which cuDNN does not need.
+    """
+
+    def unguarded(decide: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with V.graph.sizevars.shape_env.suppress_guards():
+                return decide(*args, **kwargs)
+
+        return call
+
+    attentions = {op: unguarded(_maybe_layout_constraints[op]) for op in _CUDNN_ATTENTION}
+    with (
+        patch.object(MixOrderReduction, "can_fuse", unguarded(MixOrderReduction.can_fuse)),
+        patch.dict(_maybe_layout_constraints, attentions),
+    ):
+        yield
 
 
 def options_for_part() -> dict[str, Any]:
