@@ -1,13 +1,16 @@
 """What the caller writes between a graph's passes does not reach its repeats."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
 from helpers import COMPILERS, Blocks
 from torch.autograd.graph import saved_tensors_hooks
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import ac_compile
+from ac_compile.eager._torch.tensors import address_of
 from ac_compile.testing import measure_peak
 
 pytestmark = pytest.mark.usefixtures("briefly")
@@ -34,7 +37,7 @@ def replace_biases(model, x):
 
 def gradients(model, run, change):
     weights = copy.deepcopy(model.state_dict())
-    x = torch.linspace(-1, 1, 512 * 16).view(512, 16).requires_grad_()
+    x = torch.linspace(-1, 1, 512 * 16, device=next(model.parameters()).device).view(512, 16).requires_grad_()
     loss = run(x)
     change(model, x)
     found = torch.autograd.grad(loss, [x, *model.parameters()])
@@ -55,6 +58,28 @@ def test_the_gradients_are_eagers(compiler):
         with ac_compile.record_plans() as plans:
             torch.testing.assert_close(gradients(model, compiled, change), gradients(model, model, change))
         assert any("mm" in tensor.op for tensor in plans[0].recomputed)
+
+
+class Unannounced(torch.optim.SGD):
+    """It writes through a read-only pointer, as CUDA's fused kernels do."""
+
+    def step(self):
+        for bias in self.param_groups[0]["params"]:
+            ctypes.memset(address_of(bias.untyped_storage()), 0, bias.nbytes)
+
+
+@pytest.mark.assumption
+def test_an_optimizer_that_steps_between_the_passes_is_noticed_and_leaves_no_hook(device):
+    def step(model, x):
+        biases = [parameter for parameter in model.parameters() if parameter.dim() == 1]
+        for bias in biases:
+            bias.grad = torch.ones_like(bias)
+        (torch.optim.SGD(biases, 1.0, fused=True) if device == "cuda" else Unannounced(biases)).step()
+
+    model, hooks = Blocks(depth=2).to(device), len(_global_optimizer_pre_hooks)
+    found = gradients(model, lowest(model, tiling=False), step)
+    torch.testing.assert_close(found, gradients(model, model, step))
+    assert len(_global_optimizer_pre_hooks) == hooks
 
 
 def test_tiles_read_the_old_biases_too():
