@@ -32,6 +32,8 @@ SCALARS = 1024  # Scratch below this holds a few numbers, whatever the size of t
 _NEED_REAL_VALUES = ("assert", "rnn", "lstm", "_print", "sym_", "ctc_loss", "_local_scalar_dense")
 # A packed tensor's shape hides its sizes, so the last two would read past one that was halved.
 UNSAFE_TO_RUN = (*_NEED_REAL_VALUES, "_4bit", "_blockwise")
+WHOLE_RNNS = ("mkldnn_rnn_layer", "_cudnn_rnn")
+"""Their forwards make the workspace that their backwards follow."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def _can_run(call: Call, device: torch.device) -> bool:
     on_device = any(layout.device == device for layout in (*call.inputs, *call.results))
     if not on_device or not call.results or device.type not in LIMITS or not ops.known_name(call.target):
         return False
-    return call.name == "mkldnn_rnn_layer" or not any(word in call.name for word in UNSAFE_TO_RUN)
+    return call.name in WHOLE_RNNS or not any(word in call.name for word in UNSAFE_TO_RUN)
 
 
 def _can_watch(device: torch.device) -> bool:
@@ -143,7 +145,8 @@ def _measure_scaled(call: Call, device: torch.device) -> Probe:
 
 def _scaled(found: Probe, call: Call, measured: Call) -> Probe:
     pairs = zip((*call.inputs, *call.results), (*measured.inputs, *measured.results), strict=False)
-    scale = max(whole.numel / max(part.numel, 1) for whole, part in pairs)
+    # A meta kernel leaves a library's workspace empty.
+    scale = max((whole.numel / part.numel for whole, part in pairs if part.numel), default=1.0)
     scratch = found.scratch if found.scratch < SCALARS else int(found.scratch * scale)
     return replace(
         found, scratch=scratch, results=None, backward=found.backward and int(found.backward * scale)
@@ -220,6 +223,8 @@ def _as_layouts(value: Any, device: torch.device | None = None) -> Any:
 
 def _halved(call: Call) -> Call | None:
     """The same call with one size halved wherever it appears, if that still makes sense."""
+    if call.name in WHOLE_RNNS:
+        return _with_half_the_steps(call)
     layouts = sorted((*call.inputs, *call.results), key=lambda layout: -layout.nbytes)
     sizes = sorted(set(layouts[0].shape), reverse=True)
     # Convolutions choose their algorithm by everything but the batch.
@@ -236,6 +241,26 @@ def _halved(call: Call) -> Call | None:
         if _footprint(smaller) < _footprint(call) and has_dummies(smaller):
             return smaller
     return None
+
+
+def _with_half_the_steps(call: Call) -> Call | None:
+    """An RNN's other sizes are tied to its packed weights, and no meta kernel knows its workspace's."""
+    source, batch_sizes = call.args[0], call.argument("batch_sizes")
+    is_batch_first = call.name == "_cudnn_rnn" and call.argument("batch_first") and not batch_sizes
+    dim = 1 if is_batch_first else 0  # oneDNN's input has been transposed already.
+    steps = (len(batch_sizes) or source.shape[dim]) // 2
+    if steps < 2:
+        return None
+    length = sum(batch_sizes[:steps]) or steps
+
+    def shortened(layout: Layout) -> Layout:
+        return _resized(layout, (*layout.shape[:dim], length, *layout.shape[dim + 1 :]))
+
+    output, hidden, cell, workspace, *others = call.results
+    workspace = _resized(workspace, (workspace.numel * length // source.shape[dim],))
+    args = (batch_sizes[:steps] if arg is batch_sizes else arg for arg in call.args[1:])
+    results = shortened(output), hidden, cell, workspace, *others
+    return replace(call, args=(shortened(source), *args), results=results)
 
 
 def _with_half(value: Any, size: int) -> Any:

@@ -38,6 +38,7 @@ SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 REDUCING_SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList)
 SCALING, WRAPPED_NUMBER = (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor), 8
 """Autograd saves a Python factor as a tensor of this many bytes, which no operator has made."""
+CUDNN_RNN = torch.ops.aten._cudnn_rnn.default
 SAVED_BY_A_TWIN = "what a block saves"
 
 
@@ -293,7 +294,8 @@ class Recording:
         if self.tape_log:
             self._extend(self.tape_log, Invocation(op, traits_of(op), tuple(args), kwargs), inputs, results)
         largest = max(made, event.results, *(flow.nbytes for flow in event.flows[-len(sources) :]))
-        is_large = not getattr(op, "is_view", True) and largest >= WORTH_PROBING
+        # cuDNN takes megabytes for the smallest RNN.
+        is_large = op is CUDNN_RNN or (not getattr(op, "is_view", True) and largest >= WORTH_PROBING)
         is_plain = is_large and all(map(tensors.is_plain, (*inputs, *results)))
         call = Call.made(op, args, kwargs, results, torch.is_grad_enabled()) if is_plain else None
         event.moments.append((self.live, made, call))

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from training_kit import EXACT, WIDTH, Block, Stack, check_half, rows, train
 
 import ac_compile
+from ac_compile.cost import scratch
 from ac_compile.watch import Twins
 
 pytestmark = pytest.mark.usefixtures("briefly")
@@ -165,6 +166,31 @@ def test_the_floor_of_repeated_grus_is_close_to_their_peak():
     model, batch = Recurrent(nn.GRU, 2), (rows().view(16, -1, WIDTH),)
     floor = floor_of(model, batch)
     assert 0.9 * floor < train(ac_compile.compile(model, floor, **EXACT), [batch])[0][0] <= floor
+
+
+@pytest.mark.parametrize("is_probed_whole", [True, False])
+@pytest.mark.parametrize("layout", ["time first", "batch first", "packed"])
+def test_the_floor_of_a_recurrent_layer_has_its_librarys_workspace(
+    layout, is_probed_whole, device, monkeypatch
+):
+    def loss():
+        if layout == "packed":
+            return layer(nn.utils.rnn.pack_padded_sequence(x, range(256, 0, -4)))[0].data.square().sum()
+        return layer(x)[0].square().sum()
+
+    if (layout, device) == ("packed", "cpu"):
+        pytest.skip("a CPU runs it step by step, with no library")
+    if not is_probed_whole:
+        monkeypatch.setitem(scratch.LIMITS, device, (2**25, 4e9))
+    monkeypatch.setattr(scratch, "_rough", {})
+    layer = nn.LSTM(64, 128, 2, batch_first=layout == "batch first", dropout=0.1).to(device)
+    x = torch.randn(256, 64, 64, device=device)
+    loss().backward()  # cuDNN keeps a state for its dropout.
+    layer.zero_grad()
+    with pytest.raises(ac_compile.BudgetError) as refusal:
+        ac_compile.compile(loss, 1000, compiler="eager")()
+    step = ac_compile.compile(loss, floor := refusal.value.floor, compiler="eager")
+    assert 0.6 * floor < ac_compile.testing.measure_peak(lambda: step().backward()) <= floor
 
 
 def test_what_the_tape_copies_is_counted():
