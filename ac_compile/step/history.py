@@ -181,6 +181,11 @@ class Precedent:
             return False
         return not (self.recorded != calls and self.looseness(sizes, calls) > LOOSEST and self.is_slowed)
 
+    def outdates(self, other: Precedent) -> bool:
+        """Dynamo tries its newest graph first, so plans for the one that had fixed sizes would never run."""
+        were_fixed = other.solved is None and not other.varying and any(c.is_compiled for c in other.recorded)
+        return were_fixed and bool(self.varying) and any(call.sizes for call in self.recorded)
+
     def looseness(self, sizes: tuple[int, ...], calls: Sequence[Call] = ()) -> float:
         pairs = set(zip(sizes, self.bounds, strict=True))
         for call, planned in zip(calls if self._has_headroom else (), self.calls, strict=False):
@@ -285,6 +290,7 @@ class History:
         self.note_need(new)
         # A twin that fits still serves the steps whose eager code takes less.
         kept = [old for old in self._known if old not in twins or (was_over and old.is_wanted)]
+        kept = [old for old in kept if not new.outdates(old)]
         self._keep(sorted([*kept, new], key=lambda each: each.last_needed)[-MOST_PRECEDENTS:])
 
     def _keep(self, precedents: list[Precedent]) -> None:

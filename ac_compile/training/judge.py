@@ -215,7 +215,7 @@ class Judge:
 
 def _has_lower_plans(ran: StepPlan, limit: Limit) -> bool:
     with suppress(CannotCompile):
-        return limit.admits(solver.lowest(ran.outline, ran.limit))
+        return verdict.might_fit(solver.lowest(ran.outline, ran.limit), limit)
     return False
 
 

@@ -99,6 +99,12 @@ def test_checkpointings_peak_is_enough(build, blocks_of, compiler):
     check_against_checkpointing(build(), blocks_of, [(rows(),)] * 4, compiler=compiler)
 
 
+def test_a_rarer_path_that_may_well_fit_is_no_reason_to_try_the_blocks_in_pieces(monkeypatch):
+    """With these seeds the first two steps skip the adapters that the peak is in."""
+    monkeypatch.setattr(torch, "manual_seed", lambda seed, usual=torch.manual_seed: usual(seed + 60))
+    check_against_checkpointing(adapted(), lambda model: model.blocks, [(rows(),)] * 4)
+
+
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_layers_that_are_skipped_at_random_never_pass_the_budget_in_silence(compiler):
     model, x = Dropping(depth=8), rows()

@@ -105,6 +105,13 @@ def test_a_batch_that_seldom_comes_is_never_compiled_for(work):
     assert work.after_each[-1] > work.after_each[3]
 
 
+def test_the_first_batchs_length_costs_no_compilation_when_it_comes_again(work):
+    """Its graph had fixed sizes, and Dynamo now runs the dynamic one."""
+    model = ac_compile.compile(Stack(), "1GiB", blocks=Block, **EXACT)
+    train(model, [(rows(count=count),) for count in (1000, 1010, 1020, 1010, 1000)], measure=work.measure)
+    assert work.after_each[-1] == work.after_each[-2]
+
+
 def test_blocks_that_do_not_fit_uncompiled_are_compiled_in_the_first_step(work):
     model, batches = llama(), [text(4, 128)] * 2
     peak, expected = checkpointed(model, batches)
