@@ -198,6 +198,7 @@ def _measure_backward(ran: Call, result: Any, device: torch.device) -> tuple[int
         [x for x in ops.leaves(each) if isinstance(x, torch.Tensor) and x.requires_grad]
         for each in ((ran.args, ran.kwargs), result)
     )
+    outputs = [x for x in outputs if x.numel()]  # cuDNN refuses a gradient for a GRU's empty cell.
     if not outputs:
         return 0, False
     incoming, found = list(map(torch.ones_like, outputs)), []

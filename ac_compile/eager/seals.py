@@ -13,6 +13,7 @@ from __future__ import annotations
 import enum
 import sys
 import weakref
+from typing import ClassVar
 
 from torch import UntypedStorage
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -30,7 +31,7 @@ class Contents(enum.Enum):
 class _OptimizerHook:
     """All seals own the same one, so it is gone by the time of a step that follows the backward."""
 
-    _present: weakref.WeakSet[_OptimizerHook] = weakref.WeakSet()
+    _present: ClassVar[weakref.WeakSet[_OptimizerHook]] = weakref.WeakSet()
 
     def __init__(self) -> None:
         self._present.add(self)

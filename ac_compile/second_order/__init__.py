@@ -5,7 +5,7 @@ the forward. Where a graph break lies between, autograd calls the backward of ea
 backward then runs as a graph of its own, which can be differentiated in turn.
 """
 
-from ._torch.nodes import Gradients
+from ._torch.nodes import Gradients, renumber
 from ._torch.tracing import assuming_new_leaves, breaks_so_far, lines_of_breaks, tracing_gradients
 from .backward import (
     Derivative,
@@ -32,6 +32,7 @@ __all__ = [
     "interior_among",
     "lines_of_breaks",
     "refusing_another_backward",
+    "renumber",
     "tracing_gradients",
     "usage_of",
     "with_history",

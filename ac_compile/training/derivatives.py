@@ -5,6 +5,7 @@ That gradient is compiled like any other graph, and runs as one more segment of 
 
 from __future__ import annotations
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -128,11 +129,14 @@ class DifferentiableCall:
             args[place] = args[place].clone()
         compute = partial(self._derivatives.compute, kept, derivative, args, incoming)
         if step := self._running_step():
-            with ExitStack() as stack:  # On a GPU this is another thread.
+            with ExitStack() as stack:  # The user's code may have handed the gradient to another thread.
                 stack.callback(current.reset, current.set(step))
                 return compute()
         if run := self._run():
-            return run.step(compute, (args, incoming), {}, earlier=self._step())
+            found = run.step(compute, (args, incoming), {}, earlier=(step := self._step()))
+            if step and step.thread != threading.get_ident():
+                second_order.renumber(found, (*args, *incoming), step.next_node)
+            return found
         return derivative.of(kept.run_as_traced, args, incoming)
 
     def run_usual(self, backward: Callable[[], Gradients]) -> Gradients:

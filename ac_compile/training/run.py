@@ -121,6 +121,8 @@ class Run:
             error = self.judge.after_forward(step, result, (args, kwargs))
             error = error or self.judge.of_largest(step, self._largest)
             step.is_running = False
+            if step.thread == threading.get_ident():
+                step.next_node = watching.next_node_number()
         for plan in self.judge.shown(step):
             record(plan)
         is_on_its_own = bool(groups) and not ranks.are_in_step(self.models)
@@ -277,6 +279,9 @@ class Run:
                 stack.callback(snapshot.on_copy.reset, snapshot.on_copy.set(step.recording.note_copy))
                 stack.enter_context(snapshot.watched)
                 stack.callback(step.offloading.end_forward)
+                # Each thread numbers its autograd nodes apart. If a GPU's thread took a gradient with
+                # create_graph=True, the backward would not run in the reverse order that plans count on.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 snapshot.unseal_all()
             result = step.recording.watcher.watching(forward) if step.is_watched else forward()
         self._compiles = not self.has_no_compiler(step)

@@ -151,6 +151,8 @@ class Step:
     holding: Holding = field(default_factory=lambda: Holding(False))
     pool: HostPool | None = None
     thread: int = field(default_factory=threading.get_ident)
+    next_node: int = 0
+    """That thread's number for its next autograd node, as a forward last ended."""
 
     segments: Segments = field(default_factory=Segments)
     judgement: Judgement = field(default_factory=Judgement)

@@ -2,6 +2,7 @@ import copy
 import importlib
 import inspect
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -249,11 +250,11 @@ def test_a_break_on_the_way_is_named_once_and_one_after_the_gradient_is_not():
     assert check(mlp(1), logged, FEW) == []
 
 
-def test_code_that_cannot_be_traced_is_named_and_counted():
+def test_code_that_cannot_be_traced_is_named_and_counted(device):
     def loss(model, x):
         return penalty(torch.compiler.disable(model.forward), x)
 
-    model, batches = mlp(), [(points(),)] * 2
+    model, batches = mlp().to(device), [(points().to(device),)] * 2
     usual = max(train(model, loss, batches)[0])
     with pytest.warns(UserWarning, match=__file__), pytest.raises(ac_compile.BudgetError) as refusal:
         train(model, ac_compile.compile(loss, usual // 4, compiler="aot_eager"), batches)
@@ -307,8 +308,23 @@ def test_evaluating_forces_keeps_the_budget(mode):
     assert not found[-1].requires_grad
 
 
-def test_a_gradient_of_what_the_compiled_call_returns():
-    model, batches = mlp(), [(points(),)] * 4
+@pytest.mark.assumption
+def test_a_gradient_that_another_thread_took_is_differentiated_before_the_forward():
+    """As on a GPU. In the other order, the forward's backward would run beside what the gradient saved."""
+    model, x, order = ac_compile.compile(mlp(1), "1GiB", compiler="aot_eager"), points(8).requires_grad_(), []
+    for _ in range(1000):  # This thread has made many nodes, and the new one none.
+        x.sin()
+    y = model(x)
+    with ThreadPoolExecutor(1) as thread:
+        slope = thread.submit(slope_of, y, x).result()
+    y.grad_fn.register_prehook(lambda _: order.append("forward"))
+    slope.grad_fn.register_prehook(lambda _: order.append("gradient"))
+    torch.autograd.backward([y, slope], [torch.ones_like(y), torch.ones_like(slope)])
+    assert order == ["gradient", "forward"]
+
+
+def test_a_gradient_of_what_the_compiled_call_returns(device):
+    model, batches = mlp().to(device), [(points().to(device),)] * 4
     usual, expected = train(copy.deepcopy(model), penalty, batches)
     ac_compile.compile(model, max(usual) // 2, compiler="aot_eager")
     peaks, found = train(model, penalty, batches)

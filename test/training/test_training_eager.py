@@ -169,7 +169,7 @@ def test_the_floor_of_repeated_grus_is_close_to_their_peak():
 
 
 @pytest.mark.parametrize("is_probed_whole", [True, False])
-@pytest.mark.parametrize("layout", ["time first", "batch first", "packed"])
+@pytest.mark.parametrize("layout", ["time first", "batch first", "packed", "GRU"])
 def test_the_floor_of_a_recurrent_layer_has_its_librarys_workspace(
     layout, is_probed_whole, device, monkeypatch
 ):
@@ -178,15 +178,14 @@ def test_the_floor_of_a_recurrent_layer_has_its_librarys_workspace(
             return layer(nn.utils.rnn.pack_padded_sequence(x, range(256, 0, -4)))[0].data.square().sum()
         return layer(x)[0].square().sum()
 
-    if (layout, device) == ("packed", "cpu"):
+    if layout in ("packed", "GRU") and device == "cpu":
         pytest.skip("a CPU runs it step by step, with no library")
     if not is_probed_whole:
         monkeypatch.setitem(scratch.LIMITS, device, (2**25, 4e9))
     monkeypatch.setattr(scratch, "_rough", {})
-    layer = nn.LSTM(64, 128, 2, batch_first=layout == "batch first", dropout=0.1).to(device)
+    kind = nn.GRU if layout == "GRU" else nn.LSTM
+    layer = kind(64, 128, 2, batch_first=layout == "batch first").to(device)
     x = torch.randn(256, 64, 64, device=device)
-    loss().backward()  # cuDNN keeps a state for its dropout.
-    layer.zero_grad()
     with pytest.raises(ac_compile.BudgetError) as refusal:
         ac_compile.compile(loss, 1000, compiler="eager")()
     step = ac_compile.compile(loss, floor := refusal.value.floor, compiler="eager")

@@ -51,6 +51,20 @@ def answer_for(node: Any, backward: Backward) -> None:
     node.apply, node.apply_boxed = apply, apply_boxed
 
 
+def renumber(results: Iterable[Tensor | None], sources: Iterable[Any], number: int) -> None:
+    """Gives the nodes between them a number from the forward's thread.
+
+    The engine runs the ready node with the highest number, and a GPU's thread has a count of its own.
+    """
+    seen = {None, *(getattr(source, "grad_fn", None) for source in sources)}
+    waiting = [result.grad_fn for result in results if result is not None]
+    while waiting:
+        if (node := waiting.pop()) not in seen and node.next_functions:
+            seen.add(node)
+            node._set_sequence_nr(number)
+            waiting += (following for following, _ in node.next_functions)
+
+
 def mark_interior(results: Iterable[Tensor]) -> None:
     for result in results:
         if result.grad_fn is not None:
