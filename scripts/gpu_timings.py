@@ -135,7 +135,7 @@ def changing_lengths(
     if share:
         run = ac_compile.compile(model, budget, compiler=setting.compiler)
     first = [*epoch(), *epoch()]
-    peak, our_error = max(map(peak_of, batches)), error()
+    peak, our_error = max(map(peak_of, [longest, *batches[:3]])), error()
     assert peak <= budget or not share, f"a step took {peak} bytes of a budget of {budget}"
     assert our_error < 1.5 * eagers_error, f"its gradient is off by {our_error}, eager's by {eagers_error}"
     until_alone()

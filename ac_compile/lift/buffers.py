@@ -95,7 +95,8 @@ class Buffers:
             for source in member.all_input_nodes
             if [Layout.of(tensor, self.ruler.sizes) for tensor in ops.tensors_of(source)] == [layout]
         }
-        alike -= self._read_beside(node)
+        if alike:
+            alike -= self._read_beside(node)
         candidates = (i for i in reads.touched if i in alike and i not in self._never_overwritten)
         return tuple(i for i in candidates if self.all[i].kind is Kind.TEMPORARY and self.all[i].size == size)
 

@@ -77,8 +77,10 @@ class PlanOffer:
 
     def _lower_peaks(self) -> list[Limits]:
         high, low = self.planned(FASTEST, LOWEST)
-        peaks = (max(high.peak // parts, 2 * low.peak) for parts in HEAD_PARTS)
-        return list(map(Limits, dict.fromkeys([*peaks, 2 * low.peak])))
+        # Where its weight's gradient is most of the lowest peak, twice that is hardly below the highest.
+        still_quick = min(2 * low.peak, low.peak + (high.peak - low.peak) // HEAD_PARTS[0])
+        peaks = (max(high.peak // parts, still_quick) for parts in HEAD_PARTS)
+        return list(map(Limits, dict.fromkeys([*peaks, still_quick])))
 
     def _held_levels(self, least: Limits) -> list[Limits]:
         high, low = self.planned(FASTEST, least)

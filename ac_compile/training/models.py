@@ -99,14 +99,17 @@ class Models:
     def modes(self) -> Hashable:
         """What changes a step's graphs or its gradients, besides its arguments."""
         roots = self.roots
-        syncs = self.is_sharded and all(map(parallel.syncs_gradients, roots))
         trained = sum(parameter.requires_grad for parameter in self.parameters()[: self._known])
         return (
             *(root.training for root in roots),
             torch.is_autocast_enabled(self.device.type),
             trained,
-            syncs,
+            self.is_under_fsdp_no_sync(),
         )
+
+    def is_under_fsdp_no_sync(self) -> bool:
+        """Asking FSDP walks every module, so only a sharded model is asked."""
+        return self.is_sharded and not all(map(parallel.syncs_gradients, self.roots))
 
     def _has_moved(self) -> bool:
         return any((first := reference()) is None or first.device != then for reference, then in self._first)

@@ -28,10 +28,7 @@ def groups_of(models: Models) -> list[Any]:
 
 def are_in_step(models: Models) -> bool:
     """False under `no_sync`, where ranks may run different numbers of micro-batches and so cannot meet."""
-    if any(map(parallel.is_under_ddp_no_sync, models.roots)):
-        return False
-    # Asking FSDP walks every module.
-    return not models.is_sharded or all(map(parallel.syncs_gradients, models.roots))
+    return not (any(map(parallel.is_under_ddp_no_sync, models.roots)) or models.is_under_fsdp_no_sync())
 
 
 def shared_verdict(groups: list[Any], own: BudgetError | None) -> BudgetError | None:
