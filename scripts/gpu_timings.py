@@ -39,6 +39,13 @@ def _llama(setting: Setting) -> nn.Module:
         return transformers.LlamaForCausalLM(config).to(torch.bfloat16).train()
 
 
+def _warm_up(setting: Setting, step: Callable[[], object]) -> float:
+    """Its seconds. The processes share the GPU, so this one gives back what it has cached."""
+    seconds = setting.seconds(step)
+    torch.cuda.empty_cache()
+    return seconds
+
+
 class _Loss(nn.Module):
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
@@ -74,7 +81,7 @@ def one_shape(
             run(tokens).backward()
         inner.zero_grad()
 
-    first = [setting.seconds(step) for _ in range(3)]
+    first = [_warm_up(setting, step) for _ in range(3)]
     until_alone()
     steady = min(setting.seconds(step) for _ in range(TIMED_STEPS))
     with ac_compile.record_plans() as plans:
@@ -124,20 +131,22 @@ def changing_lengths(
     def error() -> float:
         return ((_gradient(run, model, longest) - exact).norm() / exact.norm()).item()
 
-    def epoch() -> list[float]:
-        return [setting.seconds(partial(step, batch)) for batch in batches]
+    def epoch(timer: Callable[[Callable[[], object]], float] = setting.seconds) -> list[float]:
+        return [timer(partial(step, batch)) for batch in batches]
 
     in_float32 = copy.deepcopy(model).float()
     exact = _gradient(in_float32, in_float32, longest)
     del in_float32
+    torch.cuda.empty_cache()
     eagers_error = error()
     budget = int((share or 1) * peak_of(longest))
     if share:
         run = ac_compile.compile(model, budget, compiler=setting.compiler)
-    first = [*epoch(), *epoch()]
+    first = [*epoch(partial(_warm_up, setting)), *epoch(partial(_warm_up, setting))]
     peak, our_error = max(map(peak_of, [longest, *batches[:3]])), error()
     assert peak <= budget or not share, f"a step took {peak} bytes of a budget of {budget}"
     assert our_error < 1.5 * eagers_error, f"its gradient is off by {our_error}, eager's by {eagers_error}"
+    torch.cuda.empty_cache()
     until_alone()
     steady = sum(map(min, epoch(), epoch())) / BATCHES
     return {

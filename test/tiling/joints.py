@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ac_compile import tiling
 from ac_compile.emit.body import extract_body
+from ac_compile.inductor._torch.padding import padding_by_rule
 from ac_compile.joint import clean
 
 KINDS = ["aot_eager", "decomposed"]
@@ -65,7 +66,8 @@ def capture(function, *args, kind="aot_eager", dynamic=False):
         if kind == "aot_eager":
             options = {"partition_fn": partitioner, "keep_inference_input_mutations": True}
             return aot_autograd(fw_compiler=None, **options)(module, inputs)
-        with torch._inductor.config.patch(custom_partitioner_fn=partitioner, fx_graph_cache=False):
+        settings = torch._inductor.config.patch(custom_partitioner_fn=partitioner, fx_graph_cache=False)
+        with settings, padding_by_rule():
             return torch._inductor.compile(module, inputs)
 
     torch.compiler.reset()
