@@ -238,7 +238,7 @@ def test_a_plan_serves_longer_batches_as_far_as_their_eager_memory_allows(power)
 
     model = Stack(depth=1, between=lambda x: x * untraced(x))
     untraced, batches = torch.compiler.disable(head), [(rows(count=n),) for n in (260, 270, 380)]
-    budget = int(1.6 * train(copy.deepcopy(model), batches[1:2])[0][0])
+    budget = int(1.5 * train(copy.deepcopy(model), batches[1:2])[0][0])
     train(ac_compile.compile(model, budget, **EXACT), batches[:2])
     if power == 2:
         with pytest.raises(ac_compile.BudgetError):
