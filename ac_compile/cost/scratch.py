@@ -257,10 +257,12 @@ def _with_half_the_steps(call: Call) -> Call | None:
     def shortened(layout: Layout) -> Layout:
         return _resized(layout, (*layout.shape[:dim], length, *layout.shape[dim + 1 :]))
 
-    output, hidden, cell, workspace, *others = call.results
-    workspace = _resized(workspace, (workspace.numel * length // source.shape[dim],))
+    def if_workspace(layout: Layout) -> Layout:
+        is_workspace = layout.dtype == torch.uint8
+        return _resized(layout, (layout.numel * length // source.shape[dim],)) if is_workspace else layout
+
     args = (batch_sizes[:steps] if arg is batch_sizes else arg for arg in call.args[1:])
-    results = shortened(output), hidden, cell, workspace, *others
+    results = shortened(call.results[0]), *map(if_workspace, call.results[1:])
     return replace(call, args=(shortened(source), *args), results=results)
 
 

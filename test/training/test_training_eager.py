@@ -192,6 +192,19 @@ def test_the_floor_of_a_recurrent_layer_has_its_librarys_workspace(
     assert 0.6 * floor < ac_compile.testing.measure_peak(lambda: step().backward()) <= floor
 
 
+def test_a_long_recurrent_layer_with_no_backward_is_probed_too(monkeypatch):
+    def loss():
+        with torch.no_grad():
+            features = frozen(x)[0]
+        return head(features).sum()
+
+    monkeypatch.setitem(scratch.LIMITS, "cpu", (2**18, 4e9))
+    frozen, head, x = nn.LSTM(WIDTH, 48), nn.Linear(48, 1), rows(count=4096).view(-1, 8, WIDTH)
+    budget = 2 * ac_compile.testing.measure_peak(lambda: loss().backward())
+    step = ac_compile.compile(loss, budget, compiler="eager")
+    assert ac_compile.testing.measure_peak(lambda: step().backward()) <= budget
+
+
 def test_what_the_tape_copies_is_counted():
     class Overwriting(Block):
         @torch.compiler.disable
