@@ -6,7 +6,7 @@ import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +26,7 @@ from ..watch import reachable, watching
 from .backend import seeing_whole_graphs
 from .forward import Blocks, Forward, note_break, note_switch, tracing_within_bounds
 from .frames import MODEL_FRAME, BlockFrames
-from .inputs import dimensions_at
+from .inputs import dimensions_at, sizes_that_follow
 from .lookout import Lookout
 from .regions import checkpoint_region
 from .run import Run
@@ -193,13 +193,14 @@ class Caller:
                     self.run.go_on_without_dynamo(step)
             return _enter(self._target, loss_only, args, kwargs)
 
-    def _varying(
-        self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> AbstractContextManager[None]:
+    @contextmanager
+    def _varying(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
         """Before Dynamo's first call, which has not seen what earlier steps showed to vary."""
         is_first = "_entry" not in vars(self) and step.forward and step.forward.is_outermost
         is_wanted = is_first and not step.forwards and self._options.get("dynamic") is None
-        return dynamo.varying(dimensions_at(step.history.varying, args, kwargs) if is_wanted else [])
+        dimensions = dimensions_at(step.history.varying, args, kwargs) if is_wanted else []
+        with dynamo.varying(dimensions), dynamo.varying_values(sizes_that_follow(dimensions)):
+            yield
 
     @contextmanager
     def _dynamo_set_up(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -72,6 +73,18 @@ def dimensions_at(
     values = (leaf for value in (*args, *kwargs.values()) for leaf in _flat(value))
     dimensions = ((value, dim) for value in values if _is_dense(value) for dim in range(value.dim()))
     return [each for place, each in enumerate(dimensions) if place in places]
+
+
+def sizes_that_follow(dimensions: list[tuple[torch.Tensor, int]]) -> set[int]:
+    """Each length, one less as for shifted labels, and both with the batch flattened in.
+
+    Small ones are left out, since they would be taken for counts of heads and the like.
+    """
+    found = set()
+    for tensor, dim in dimensions:
+        length, rows = tensor.size(dim), math.prod(tensor.shape[:dim])
+        found |= {length, length - 1, rows * length, rows * (length - 1)}
+    return {size for size in found if size > LARGEST_SWITCH}
 
 
 def _flat(value: Any) -> list[Any]:

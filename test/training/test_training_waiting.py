@@ -154,6 +154,26 @@ def test_a_break_inside_the_model_has_its_blocks_compiled_apart(work):
     torch.testing.assert_close(found, expected, **CLOSE)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="An older Dynamo cannot be told which sizes vary.")
+def test_code_after_a_break_is_traced_once_if_the_length_is_known_to_vary():
+    model = llama(layers=2)
+
+    @torch.compiler.disable  # What a graph returns would carry its marks.
+    def shifted(logits, ids):
+        return logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()
+
+    def step(batch):
+        logits, labels = shifted(model(batch["input_ids"]).logits, batch["input_ids"])
+        return F.cross_entropy(logits, labels)
+
+    compiled, traced = ac_compile.compile(step, "1GiB", largest=(2, 128), **EXACT), []
+    for length in (90, 77, 100):
+        batch = text(2, length)
+        torch.testing.assert_close(compiled(batch), step(batch), **CLOSE)
+        traced.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert len(set(traced)) == 1
+
+
 def test_eager_code_that_passes_the_estimate_is_told_of_and_then_traced():
     model, batch = llama(), text(4, 64)
     budget = 2 * checkpointed(model, [batch])[0]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import product
 from types import CodeType
 from typing import Any, NoReturn, TypeVar
@@ -114,6 +114,14 @@ def varying(dimensions: Sequence[tuple[torch.Tensor, int]]) -> Iterator[None]:
     finally:
         for (tensor, _), name in product(unmarked, marks):
             vars(tensor).pop(name, None)
+
+
+def varying_values(values: Collection[int]) -> AbstractContextManager[Any]:
+    """The same for frames after a graph break, whose tensors have no marks. An older Dynamo traces twice."""
+    if not values or not hasattr(torch.compiler.config, "dynamic_values"):
+        return nullcontext()
+    listed = [torch.compiler.config.dynamic_values, *map(str, sorted(values))]
+    return torch.compiler.config.patch(dynamic_values=",".join(filter(None, listed)))
 
 
 def without_compiling(function: F) -> F:
