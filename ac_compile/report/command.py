@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import atexit
+import gc
 import os
 import sys
 import time
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import TextIO
 
 import torch
 
@@ -31,12 +31,11 @@ from .subject import Subject, Wanted, from_function, names_function, titled
 FITS, DOES_NOT_FIT, BAD_INPUT, FAULT, INTERRUPTED = 0, 1, 2, 3, 130
 
 
-def console_script() -> NoReturn:
-    """Ends the process as soon as all is written. Freeing the graphs would take a tenth of its time."""
+def console_script() -> int:
     with no_full_collections:
         code = main()
-        atexit._run_exitfuncs()  # They stop Inductor's workers, and remove temporary files.
-        os._exit(code)
+        gc.freeze()  # The process is ending. Collecting the graphs first would take a tenth of its time.
+    return code
 
 
 def main(argv: Sequence[str] | None = None) -> int:
