@@ -301,6 +301,8 @@ class _StepBackend(_AnyBackend):
     """Set by the caller, which sees to it. As a field, it keeps such graphs apart from the others."""
     takes_gradients: bool = False
     """The same, for a step that takes a gradient in its forward."""
+    has_fixed_batch: bool = False
+    """The same, for a rare batch size."""
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
         return training.compile_for_steps(module, inputs, setup, self.has_budget)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import enum
 import math
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -240,12 +241,11 @@ class History:
         self._known: list[Precedent] = []
         self._steps = 0
 
-    def note_step(self, *sizes: tuple[int, ...]) -> None:
-        """Its own, and any others that are known to come."""
+    def note_step(self, *sizes: tuple[int, ...], fixed: frozenset[int] = frozenset()) -> None:
+        """Its own, and any others that are known to come. Its graphs have the `fixed` places fixed."""
         self._steps += 1
-        self.varying |= {
-            at for each in sizes for at, size in enumerate(each) if size != self._first_sizes[at]
-        }
+        changed = {at for each in sizes for at, size in enumerate(each) if size != self._first_sizes[at]}
+        self.varying |= changed - fixed
         self._keep([each for each in self._known if not self._is_forgotten(each)])
 
     def covering(self, sizes: tuple[int, ...]) -> list[Precedent]:
@@ -261,6 +261,10 @@ class History:
             for each in found
             if all(looseness[each] <= looseness[other] for other in found if other.branch == each.branch)
         ]
+
+    def has_room_for_larger(self, sizes: tuple[int, ...]) -> bool:
+        """Whether an earlier step that is as large in every size is thought to fit."""
+        return any(each.has_room and all(map(operator.le, sizes, each.sizes)) for each in self._known)
 
     def switch(self, given_up: Tracing, wanted: Tracing) -> None:
         self.given_up.add(given_up)

@@ -24,13 +24,14 @@ from ..segments.outputs import only_loss
 from ..step import Tracing
 from ..watch import reachable, watching
 from .backend import seeing_whole_graphs
+from .batches import FixedBatchMayFit
 from .forward import Blocks, Forward, note_break, note_switch, tracing_within_bounds
 from .frames import MODEL_FRAME, BlockFrames
 from .inputs import dimensions_at, sizes_that_follow
 from .lookout import Lookout
 from .regions import checkpoint_region
 from .run import Run
-from .step import Step, current
+from .step import current
 from .summaries import Summary
 from .traced import WithoutDynamo
 
@@ -128,13 +129,9 @@ class Caller:
             self._require_gradient(result)
         return result
 
-    @functools.cached_property
-    def _entry(self) -> Callable[..., Any]:
-        options = self._options | ({"fullgraph": False} if self._find_named else {})
-        return torch.compile(with_own_cache(_enter, MODEL_FRAME), **options)
-
     def _forget_frames(self) -> None:
-        vars(self).pop("_entry", None)
+        self._entries: dict[bool, Callable[..., Any]] = {}
+        """By whether the batch size is fixed."""
         self._blocks = Blocks([], BlockFrames(self._options))
         self._generation = 0
         self.run.derivatives.options = self._options
@@ -180,27 +177,41 @@ class Caller:
             if not is_uncompiled and forward.traces_only_blocks:
                 with self._dynamo_set_up(forward, ignored, has_regions):
                     return _enter(self._target, loss_only, args, kwargs)
-            if not is_uncompiled:
+            while not is_uncompiled:
                 state = random.getstate()  # Dynamo's code draws Python's random numbers before its graph.
                 try:
-                    with (
-                        self._dynamo_set_up(forward, ignored, has_regions),
-                        self._varying(step, args, kwargs),
-                    ):
-                        return self._entry(self._target, loss_only, args, kwargs)
+                    with self._dynamo_set_up(forward, ignored, has_regions):
+                        return self._enter_dynamo(forward, loss_only, args, kwargs)
+                except FixedBatchMayFit:
+                    pass
                 except WithoutDynamo:
-                    random.setstate(state)
+                    is_uncompiled = True
                     self.run.go_on_without_dynamo(step)
+                random.setstate(state)
             return _enter(self._target, loss_only, args, kwargs)
 
-    @contextmanager
-    def _varying(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-        """Before Dynamo's first call, which has not seen what earlier steps showed to vary."""
-        is_first = "_entry" not in vars(self) and step.forward and step.forward.is_outermost
-        is_wanted = is_first and not step.forwards and self._options.get("dynamic") is None
-        dimensions = dimensions_at(step.history.varying, args, kwargs) if is_wanted else []
-        with dynamo.varying(dimensions), dynamo.varying_values(sizes_that_follow(dimensions)):
-            yield
+    def _enter_dynamo(
+        self, forward: Forward, loss_only: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        step, may_mark = forward.step, self._options.get("dynamic") is None
+        places = self.run.batches.places_to_fix(args, kwargs)
+        is_fixed, varying = bool(places), frozenset[int]()
+        if is_fixed not in self._entries:
+            self._entries[is_fixed] = self._new_entry(is_fixed)
+            # Dynamo has not seen what earlier steps showed to vary.
+            if may_mark and forward.is_outermost and not step.forwards:
+                varying = step.history.varying - places
+        dimensions, fixed = (dimensions_at(each, args, kwargs) for each in (varying, places))
+        with dynamo.varying(dimensions, fixed), dynamo.varying_values(sizes_that_follow(dimensions)):
+            return self._entries[is_fixed](self._target, loss_only, args, kwargs)
+
+    def _new_entry(self, has_fixed_batch: bool) -> Callable[..., Any]:
+        options = self._options | {
+            "backend": replace(self._options["backend"], has_fixed_batch=has_fixed_batch)
+        }
+        if self._find_named:
+            options["fullgraph"] = False
+        return torch.compile(with_own_cache(_enter, MODEL_FRAME), **options)
 
     @contextmanager
     def _dynamo_set_up(

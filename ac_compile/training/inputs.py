@@ -22,12 +22,20 @@ class Inputs:
     """Steps of one kind are expected to run the same code."""
     sizes: tuple[int, ...]
     """Every dimension of every tensor."""
+    batch_size: int
+    """Of the first tensor that has rows, or else 0."""
+    batch_places: frozenset[int]
+    """Where it is in `sizes`."""
 
     @classmethod
     def of(cls, args: Any, kwargs: dict[str, Any], modes: Hashable, has_switches: bool) -> Inputs:
         values = [leaf for value in (*args, *kwargs.values()) for leaf in _flat(value)]
-        sizes = (size for value in values if _is_dense(value) for size in value.shape)
-        return cls((modes, tuple(kwargs), tuple(_kind_of(x, has_switches) for x in values)), tuple(sizes))
+        kind = modes, tuple(kwargs), tuple(_kind_of(x, has_switches) for x in values)
+        shapes = [value.shape for value in values if _is_dense(value)]
+        batch_size = next((shape[0] for shape in shapes if len(shape) > 1), 0)
+        dimensions = [each for shape in shapes for each in enumerate(shape)]
+        places = frozenset(place for place, each in enumerate(dimensions) if each == (0, batch_size))
+        return cls(kind, tuple(size for _, size in dimensions), batch_size, places)
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,8 @@ def dimensions_at(
     places: Collection[int], args: Any, kwargs: dict[str, Any]
 ) -> list[tuple[torch.Tensor, int]]:
     """For these places in `Inputs.sizes`."""
+    if not places:
+        return []
     values = (leaf for value in (*args, *kwargs.values()) for leaf in _flat(value))
     dimensions = ((value, dim) for value in values if _is_dense(value) for dim in range(value.dim()))
     return [each for place, each in enumerate(dimensions) if place in places]

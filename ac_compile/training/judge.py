@@ -56,7 +56,7 @@ class Judge:
         if not (outcome and growth and growth.pairs) or history.has_room_for_largest:
             return None
         was_asked = outcome.served_by is not None and outcome.served_by.may_reach_largest
-        if was_asked or segments.has_put_off or step.limit.known is None:
+        if was_asked or segments.has_put_off or step.is_smaller or step.limit.known is None:
             return None
         # A custom Function or a region may be a loss in chunks, which take no more for a larger batch.
         is_chunked = segments.has_regions or any(event.kind == "function" for event in step.recording.events)
@@ -154,7 +154,7 @@ class Judge:
                 step.history.hangs_on_results = True
                 return None
         judgement.is_current = True
-        is_in_time = not (step.is_foreseen or step.is_trial) and len(step.forwards) == 1
+        is_in_time = not step.is_under_way and len(step.forwards) == 1
         return self._error_or_warning(step, outcome.ran, is_in_time, _cause(step))
 
     def _has_room_for_functions(self, step: Step) -> bool:
@@ -233,6 +233,8 @@ def _advice(step: Step, ran: StepPlan) -> list[str]:
 def _cause(step: Step) -> str:
     if len(step.forwards) > 1 and not step.precedents:
         return "a forward ran while an earlier one awaited its backward"
+    if step.is_smaller and not step.is_foreseen:
+        return "its batch is smaller than the others, and divides into tiles less well (try drop_last=True)"
     if not step.is_foreseen:
         return "its first plans left too little room for the rest of it"
     if step.precedents:

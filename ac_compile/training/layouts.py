@@ -97,12 +97,12 @@ def commit(graph: TracedGraph, step: Step, choice: Choice) -> None:
     is_all = graph.whole.is_whole_step and not step.segments.calls
     step.precedents = [choice.precedent] if choice.precedent else []
     if choice.precedent:
-        choice.precedent.may_refuse = not step.is_foreseen
+        choice.precedent.may_refuse = not step.is_under_way
         step.run.add_precedent(step, choice.precedent)
         step.is_foreseen |= choice.precedent.has_room
     if choice.layout is Layout.UNCOMPILED:
         step.segments.compiled_floor = choice.plan if is_all else None
-    elif choice.plan and is_all and step.may_refuse and not step.is_foreseen:
+    elif choice.plan and is_all and step.may_refuse and not step.is_under_way:
         step.run.judge.vet(step, choice.plan)
 
 

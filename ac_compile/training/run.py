@@ -28,6 +28,7 @@ from ..step import History, Limit, Precedent, Tracing, verdict
 from ..step.history import HEADROOM
 from ..watch import Footprint, Gradients, Pending, Recording, Shares, Twins, reachable, watching
 from . import ranks
+from .batches import Batches
 from .derivatives import Derivatives
 from .free_memory import Forecaster, is_out_of_memory
 from .hosts import Hosts
@@ -65,6 +66,7 @@ class Run:
         """What the tape has shown of each kind of uncompiled block."""
         self.twins = Twins()
         self.derivatives = Derivatives()
+        self.batches = Batches()
         self._hosts = Hosts(offload)
         self._is_module, self._compiles = is_module, compiles
         self._histories: dict[Hashable, History] = {}
@@ -207,7 +209,9 @@ class Run:
         if (history := self._histories.get(inputs.kind)) is None:
             history = self._histories[inputs.kind] = History(inputs.sizes, self.tracing)
         growth = self._largest.growth_from(args, kwargs) if self._largest else None
-        history.note_step(inputs.sizes, tuple(map(growth.of, inputs.sizes)) if growth else inputs.sizes)
+        self.batches.fix_if_rare(inputs.batch_size)
+        largest = tuple(map(growth.of, inputs.sizes)) if growth else inputs.sizes
+        history.note_step(inputs.sizes, largest, fixed=self.batches.places_to_fix(args, kwargs))
         precedents, limit = self._forecast(history, inputs.sizes)
         if may_refuse and self.judge.on_miss == "raise":
             self.judge.vet_precedents(precedents, limit)
@@ -219,7 +223,8 @@ class Run:
         step.is_foreseen, step.is_trial, step.may_refuse = bool(precedents), is_trial, may_refuse
         step.freed, step.hooked = freed, self._gradients.hooked(trained)
         step.reserved = sum(parameter.nbytes for parameter in trained if id(parameter) not in freed)
-        step.tokens, step.growth = Tokens.of(args, kwargs), growth
+        step.tokens, step.growth, step.batch_size = Tokens.of(args, kwargs), growth, inputs.batch_size
+        step.is_smaller = self.batches.is_smaller(step.batch_size) and history.has_room_for_larger(step.sizes)
         step.pool = self._hosts.pool_of(models.device)
         may_hold = not (precedents or self.repeats_every_block or step.pool)
         step.holding = Holding(is_on=limit.known is not None and may_hold)
@@ -308,6 +313,8 @@ class Run:
         if step.judgement.is_superseded:
             return
         self._last_limit = outcome.ran.limit
+        if outcome.ran.fits and step.tracing not in _WITH_BLOCKS_APART:
+            self.batches.learn(step.batch_size, step.segments.calls)
         if step.tracing is Tracing.BLOCKS and not outcome.served_by and isinstance(outcome.memory, Footprint):
             self.outside.learn(step.tokens, step.recording, outcome.memory)
         if step.segments.has_put_off:
@@ -321,7 +328,7 @@ class Run:
             )
             precedent.tracing, precedent.has_broken_blocks = step.tracing, step.segments.could_run_in_pieces
             precedent.headroom = HEADROOM if step.is_foreseen and history.knows(step.segments.calls) else 1.0
-            is_unawares = step.is_foreseen or step.is_trial or len(step.forwards) > 1
+            is_unawares = step.is_under_way or len(step.forwards) > 1
             precedent.may_refuse = not (is_unawares or step.judgement.is_in_doubt)
             history.add(precedent, step.judgement.has_warned)
 

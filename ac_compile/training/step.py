@@ -136,6 +136,9 @@ class Step:
     """Before its forward has ended."""
     is_trial: bool = False
     """It tries a faster way, in a run that fits without it."""
+    batch_size: int = 0
+    is_smaller: bool = False
+    """It has fewer rows than a step that has fitted, and no more of anything."""
     may_overlap: bool = False
     """Another forward may follow, so even a graph that ends this one should hold little."""
     freed: frozenset[int] = frozenset()
@@ -173,6 +176,11 @@ class Step:
     @cached_property
     def offloading(self) -> Offloading:
         return Offloading(self.recording, self.segments, self.pool)
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether its run had reason to expect it to fit. It is then warned, and not stopped."""
+        return self.is_foreseen or self.is_trial or self.is_smaller
 
     @property
     def held(self) -> int:

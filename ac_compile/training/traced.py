@@ -19,6 +19,7 @@ from ..segments.sections import Sections
 from ..segments.uncompiled import UncompiledGraph
 from ..watch import watching
 from . import layouts, running
+from .batches import FixedBatchMayFit
 from .derivatives import DifferentiableCall
 from .forward import policy_for
 from .layouts import Choice, Layout
@@ -64,13 +65,9 @@ class TracedGraph:
             return self._run_unwatched(step, args)
         watcher = step.recording.watcher
         is_all_so_far = self.whole.is_whole_step and len(step.recording.events) == 1
-        choice = watcher.ignoring(self._choice, step, args)
-        if (
-            choice.layout is Layout.UNCOMPILED
-            and is_all_so_far
-            and step.forward
-            and step.forward.is_outermost
-        ):
+        may_start_over = is_all_so_far and step.forward is not None and step.forward.is_outermost
+        choice = watcher.ignoring(self._choice, step, args, may_start_over)
+        if choice.layout is Layout.UNCOMPILED and may_start_over:
             raise WithoutDynamo
         step.segments.layouts.append((self, choice.layout))
         self._last_layout = choice.layout
@@ -98,10 +95,14 @@ class TracedGraph:
             if step:
                 step.failures.append(error.failure)
 
-    def _choice(self, step: Step, args: Sequence[Any]) -> Choice:
+    def _choice(self, step: Step, args: Sequence[Any], may_start_over: bool) -> Choice:
         if followed := layouts.follow(self, step):
             return followed
-        choice = layouts.choose(self, step, args, self.kept.values(args))
+        sizes = self.kept.values(args)
+        choice = layouts.choose(self, step, args, sizes)
+        is_unfit = choice.plan is not None and not choice.plan.fits
+        if is_unfit and may_start_over and step.run.batches.fix_if_symbolic(step.batch_size, sizes.values()):
+            raise FixedBatchMayFit
         layouts.commit(self, step, choice)
         return choice
 

@@ -27,6 +27,7 @@ from ...graph import faithful_tracing
 from ...lasting import WhileNeeded
 
 F = TypeVar("F", bound=Callable[..., Any])
+Dimension = tuple[torch.Tensor, int]
 STEERING_ERRORS = (RestartAnalysis, SkipFrame)
 """By which a compiler tells Dynamo what to do. They are no failures."""
 _left_uncompiled: set[CodeType] = {_engine_run_backward.__code__}
@@ -103,16 +104,18 @@ def never_a_frame(function: F) -> F:
 
 
 @contextmanager
-def varying(dimensions: Sequence[tuple[torch.Tensor, int]]) -> Iterator[None]:
+def varying(dimensions: Sequence[Dimension], fixed: Sequence[Dimension] = ()) -> Iterator[None]:
     """Spares Dynamo a first trace with these sizes fixed. Its marks are attributes, so they are taken off."""
-    marks = "_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking"
-    unmarked = [(x, dim) for x, dim in dimensions if not any(name.startswith("_dynamo") for name in vars(x))]
-    for tensor, dim in unmarked:
-        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    marks = "_dynamo_weak_dynamic_indices", "_dynamo_static_indices", "_has_dynamo_dim_marking"
+    asked = [(torch._dynamo.maybe_mark_dynamic, *each) for each in dimensions]
+    asked += [(torch._dynamo.mark_static, *each) for each in fixed]
+    unmarked = [each for each in asked if not any(name.startswith("_dynamo") for name in vars(each[1]))]
+    for mark, tensor, dim in unmarked:
+        mark(tensor, dim)
     try:
         yield
     finally:
-        for (tensor, _), name in product(unmarked, marks):
+        for (_, tensor, _), name in product(unmarked, marks):
             vars(tensor).pop(name, None)
 
 

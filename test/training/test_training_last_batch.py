@@ -1,0 +1,82 @@
+"""An epoch's last and smaller batch leaves the full ones on their plan, and never stops the run."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import ac_compile
+from ac_compile.testing import measure_peak
+
+pytestmark = pytest.mark.usefixtures("briefly")
+FULL, LENGTH, WIDTH = 32, 256, 32
+
+
+class Mixer(nn.Module):
+    """It mixes both tokens and features, so only the batch can be tiled far."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.across = nn.Linear(WIDTH, 8 * WIDTH), nn.Parameter(torch.eye(LENGTH))
+
+    def forward(self, x):
+        return (self.across @ self.up(x).softmax(-1)).softmax(-2).square().sum()
+
+
+def run(sizes, share, ends_in_a_break=False, **options):
+    """Checks each step's peak and gradients, and returns how many graphs had been traced after each."""
+    model = Mixer()
+    plain, traced = copy.deepcopy(model), []
+
+    def step(x):
+        loss = model(x)
+        if ends_in_a_break:
+            torch._dynamo.graph_break()
+        return loss
+
+    batches = [torch.randn(size, LENGTH, WIDTH) for size in sizes]
+    budget = int(share * measure_peak(lambda: plain(batches[0]).backward()))
+    compiled = ac_compile.compile(step, budget, compiler="aot_eager", **options)
+    for x in batches:
+        model.zero_grad(), plain.zero_grad()
+        plain(x).backward()
+        assert measure_peak(lambda x=x: compiled(x).backward()) <= budget
+        torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))
+        traced.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    return [count - traced[0] for count in traced]
+
+
+@pytest.mark.assumption
+@pytest.mark.parametrize("ends_in_a_break", [False, True])
+def test_a_budget_that_needs_a_loop_over_the_batch_holds_in_the_next_epoch(ends_in_a_break):
+    assert run([FULL, FULL, 24, FULL, 24], 1 / 16, ends_in_a_break) == [0, 0, 1, 1, 1]
+
+
+def test_it_holds_if_the_batch_size_was_made_a_symbol():
+    run([FULL, 4, FULL, 24], 1 / 10)
+
+
+def test_the_largest_batch_is_not_judged_by_a_smaller_ones_graph():
+    run([FULL, FULL, 24, FULL], 1 / 10, largest=(FULL, LENGTH, WIDTH))
+
+
+def test_batch_sizes_that_keep_changing_share_a_graph():
+    assert run([FULL, FULL, 30, 28, 26, 24], 1.0) == [0, 0, 1, 2, 2, 2]
+
+
+def test_a_smaller_batch_that_has_no_plan_warns_and_the_run_goes_on():
+    """Its tensors are too small to be worth tiling."""
+    model = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32))
+    full, last = torch.randn(1024, 32), torch.randn(600, 32)
+    budget = measure_peak(lambda: model(full).square().mean().backward()) // 3
+    compiled = ac_compile.compile(lambda x: model(x).square().mean(), budget, compiler="aot_eager")
+
+    def peak_of(x):
+        model.zero_grad()
+        return measure_peak(lambda: compiled(x).backward())
+
+    assert max(peak_of(full), peak_of(full)) <= budget
+    with pytest.warns(UserWarning, match="drop_last"):
+        peak_of(last)
+    assert peak_of(full) <= budget
