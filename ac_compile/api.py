@@ -30,6 +30,7 @@ from .budget import Budget, BudgetLike, fits, parse_budget, parse_offload
 from .errors import budget_error
 from .graph import (
     LOWEST,
+    Code,
     CompiledGraph,
     Limits,
     Reach,
@@ -43,6 +44,7 @@ from .graph import (
     recompile_limit,
 )
 from .inductor import calling
+from .joint import fix_batch_size
 from .recording import log, record
 from .segments import dynamo
 
@@ -266,14 +268,11 @@ class Backend(_AnyBackend):
             if self.on_miss == "raise" and _is_training(inputs):
                 return _raising(RuntimeError(OUT_OF_RECOMPILES))
             warnings.warn(OUT_OF_RECOMPILES, stacklevel=2)
-        graph = CompiledGraph(Source(module, inputs), setup)
-        reach = Reach.of(self.budget, runs_on_miss=self.on_miss == "warn")
-        limit = self.budget.in_bytes(
-            usual=lambda: graph.unbudgeted(reach).peak,
-            lowest=lambda: graph.within(LOWEST, reach).cost.peak,
-            free=training.free_for_one_graph(inputs) if self.budget.auto else 0,
-        )
-        code = graph.within(Limits.of(limit), reach)
+        code, limit = self._within_budget(module, inputs, setup)
+        # Only a batch of fixed size can run as a loop. A run that warns on would use up its recompiles.
+        may_loop = self.tiling and self.on_miss == "raise" and code.has_backward
+        if may_loop and not fits(code.plan.peak, limit) and fix_batch_size():
+            code, limit = self._within_budget(module, inputs, setup)
         if not code.has_backward:
             return code.run
         plan = replace(code.plan, budget=limit)
@@ -290,6 +289,19 @@ class Backend(_AnyBackend):
             return run(*args)
 
         return recording
+
+    def _within_budget(
+        self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup
+    ) -> tuple[Code, int | None]:
+        """The code, or else the lowest that there is, and the budget in bytes."""
+        graph = CompiledGraph(Source(module, inputs), setup)
+        reach = Reach.of(self.budget, runs_on_miss=self.on_miss == "warn")
+        limit = self.budget.in_bytes(
+            usual=lambda: graph.unbudgeted(reach).peak,
+            lowest=lambda: graph.within(LOWEST, reach).cost.peak,
+            free=training.free_for_one_graph(inputs) if self.budget.auto else 0,
+        )
+        return graph.within(Limits.of(limit), reach), limit
 
 
 @dataclass(frozen=True)

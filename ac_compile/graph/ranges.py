@@ -115,8 +115,11 @@ class Range:
         A size just above the result is not refused: it is compiled again, and gets its own chance.
         """
         assert self.lead is not None
-        start = self if peak_at(self.at(_hint(self.lead))) <= limit else replace(self, others_grow=False)
-        fits, misses = start.at(_hint(self.lead)), start
+        hint, alone = _hint(self.lead), replace(self, others_grow=False)
+        # Its low end counts too, since that limits how many tiles there can be.
+        starts = self, alone, replace(alone, low=hint)
+        start = next(each for each in starts if peak_at(each.at(hint)) <= limit)
+        fits, misses = start.at(hint), start
         for _ in range(MOST_GUESSES):
             if peak_at(misses) <= limit:
                 return misses

@@ -1,7 +1,7 @@
 """What the nodes of AOTAutograd's joint graph mean. Every other folder asks here, and keeps no analysis."""
 
 from ._torch import aot, fakes, ops, symbols
-from ._torch.dimensions import Dimension, declared_ranges, dimensions
+from ._torch.dimensions import Dimension, declared_ranges, dimensions, fix_batch_size
 from ._torch.ops import base_of, is_element, leaves, named_arguments
 from .clean import clean
 from .sizes import Sizes
@@ -18,6 +18,7 @@ __all__ = [
     "declared_ranges",
     "dimensions",
     "fakes",
+    "fix_batch_size",
     "is_element",
     "leaves",
     "named_arguments",

@@ -206,9 +206,8 @@ class Caller:
             return self._entries[is_fixed](self._target, loss_only, args, kwargs)
 
     def _new_entry(self, has_fixed_batch: bool) -> Callable[..., Any]:
-        options = self._options | {
-            "backend": replace(self._options["backend"], has_fixed_batch=has_fixed_batch)
-        }
+        backend = replace(self._options["backend"], has_fixed_batch=has_fixed_batch)
+        options = self._options | {"backend": backend}
         if self._find_named:
             options["fullgraph"] = False
         return torch.compile(with_own_cache(_enter, MODEL_FRAME), **options)

@@ -24,7 +24,11 @@ class Mixer(nn.Module):
         return (self.across @ self.up(x).softmax(-1)).softmax(-2).square().sum()
 
 
-def run(sizes, share, ends_in_a_break=False, **options):
+def with_backend(step, budget, compiler):
+    return torch.compile(step, backend=ac_compile.backend(budget, compiler=compiler))
+
+
+def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile, **options):
     """Checks each step's peak and gradients, and returns how many graphs had been traced after each."""
     model = Mixer()
     plain, traced = copy.deepcopy(model), []
@@ -37,7 +41,7 @@ def run(sizes, share, ends_in_a_break=False, **options):
 
     batches = [torch.randn(size, LENGTH, WIDTH) for size in sizes]
     budget = int(share * measure_peak(lambda: plain(batches[0]).backward()))
-    compiled = ac_compile.compile(step, budget, compiler="aot_eager", **options)
+    compiled = entry(step, budget, compiler="aot_eager", **options)
     for x in batches:
         model.zero_grad(), plain.zero_grad()
         plain(x).backward()
@@ -51,6 +55,11 @@ def run(sizes, share, ends_in_a_break=False, **options):
 @pytest.mark.parametrize("ends_in_a_break", [False, True])
 def test_a_budget_that_needs_a_loop_over_the_batch_holds_in_the_next_epoch(ends_in_a_break):
     assert run([FULL, FULL, 24, FULL, 24], 1 / 16, ends_in_a_break) == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.assumption
+def test_it_holds_under_backend_too():
+    assert run([FULL, 24, FULL, 24], 1 / 24, entry=with_backend) == [0, 1, 1, 1]
 
 
 def test_it_holds_if_the_batch_size_was_made_a_symbol():

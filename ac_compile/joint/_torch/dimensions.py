@@ -47,7 +47,9 @@ class Dimension:
         # Squared, a range of one size does not turn the symbol into a constant, which mark_dynamic forbids.
         above = sympy.Ge(self.symbol**2, low**2) if low == high else sympy.Ge(self.symbol, low)
         for condition in (above, sympy.Le(self.symbol, high)):
-            self.shape_env.evaluate_expr(condition)
+            # For one that is false, Dynamo would guard on the opposite.
+            holds = self.shape_env.evaluate_expr(condition)
+            assert holds, f"A plan for sizes {low} to {high} was made for a call of size {self.hint}."
 
 
 def dimensions(graph: fx.Graph) -> list[Dimension]:
@@ -124,6 +126,18 @@ def declared_ranges() -> str:
     _allow_guards_on_unbounded(shape_env)  # Code from the cache brings its guards, and is not planned again.
     declared = sorted(_declared_symbols(shape_env), key=str)
     return str([(symbol, shape_env.var_to_range[symbol]) for symbol in declared])
+
+
+def fix_batch_size() -> bool:
+    """Of the frame being compiled, if Dynamo made it a symbol unasked. Whether there was one to fix."""
+    shape_env = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    for tracked in shape_env.tracked_fakes or ():  # type: ignore[union-attr]
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or []
+        is_automatic = len(constraints) > 1 and getattr(constraints[0], "warn_only", False)
+        if is_automatic:
+            symbolic_shapes.guard_int(tracked.fake.shape[0])
+            return True
+    return False
 
 
 def _allow_guards_on_unbounded(shape_env: Any) -> None:
