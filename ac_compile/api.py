@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar, overload
@@ -53,8 +53,11 @@ Run = Callable[..., Any]
 EAGER_REGION = (
     "A torch.utils.checkpoint region has a graph break, so it runs under torch's eager checkpointing, "
     "outside the plan. That runs its Python twice: gradients are wrong if it updates state or draws from "
-    "a generator of its own. Use ac_compile.compile, which runs it once, or remove the region and let "
-    "a budget decide."
+    "a generator of its own. Pass backend=ac_compile.backend() or use ac_compile.compile, which run it once."
+)
+UNPLANNED_REGION = (
+    "A torch.utils.checkpoint region cannot be traced whole, so it runs uncompiled, outside the budget. "
+    "Remove its graph break, or use ac_compile.compile, whose budget covers it."
 )
 OUT_OF_RECOMPILES = (
     "Dynamo is out of recompiles for this function, and would now run it eagerly, outside the budget. "
@@ -260,8 +263,13 @@ class Backend(_AnyBackend):
     def backend_ctx_ctor(self) -> Iterator[None]:
         """Dynamo enters it around each call. The recompile that it adds is spent on an error."""
         limit = recompile_limit() + bool(self.budget)
-        with faithful_tracing(recompile_limit=limit), handling_eager_checkpoints(_warn_of_region):
+        with faithful_tracing(recompile_limit=limit), handling_eager_checkpoints(self._eager_region):
             yield
+
+    def _eager_region(self, context_fn: Callable[[], Any]) -> AbstractContextManager[None]:
+        if self.budget:
+            warnings.warn(UNPLANNED_REGION, stacklevel=2)
+        return training.checkpoint_region(context_fn)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
         if self.budget and is_last_recompile():
@@ -318,10 +326,6 @@ class _StepBackend(_AnyBackend):
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], setup: Setup) -> Run:
         return training.compile_for_steps(module, inputs, setup, self.has_budget)
-
-
-def _warn_of_region(_: object) -> None:
-    warnings.warn(EAGER_REGION, stacklevel=2)
 
 
 def _is_training(inputs: Sequence[Any]) -> bool:

@@ -10,6 +10,7 @@ from .free_memory import free_for_one_graph
 from .largest import Largest
 from .models import Models
 from .overlap import OverlapWarning
+from .regions import checkpoint_region
 from .run import Run
 from .summaries import Summary
 
@@ -20,6 +21,7 @@ __all__ = [
     "OverlapWarning",
     "Run",
     "Summary",
+    "checkpoint_region",
     "compile_for_steps",
     "free_for_one_graph",
     "summary",

@@ -21,9 +21,9 @@ def checkpoint_region(context_fn: Callable[[], Any]) -> Iterator[None]:
     if selective := selective_policy(forward_context):
         policy, forward_context = partial(_ask, selective), nullcontext()
     step = current.get()
-    assert step is not None
-    step.segments.has_regions = True
-    if uncompiled.can_repeat(step):
+    if step:  # Under `backend` there is none.
+        step.segments.has_regions = True
+    if step and uncompiled.can_repeat(step):
         region = uncompiled.uncompiled_block(step, ("region", len(step.segments.calls)), policy)
     else:
         region = uncompiled.always_repeated(step, policy)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -155,9 +155,9 @@ def _taping(policy: Policy | None, on_save: OnSave | None = None) -> Iterator[No
 
 
 @contextmanager
-def always_repeated(step: Step, policy: Policy | None) -> Iterator[None]:
-    """For a user's region that is no segment, as it lies inside one or the step has no budget."""
-    apart: AbstractContextManager[None] = step.recording.apart() if step.is_watched else nullcontext()
+def always_repeated(step: Step | None, policy: Policy | None) -> Iterator[None]:
+    """For a user's region that is no segment, as it lies inside one or no step is watched."""
+    apart = step.recording.apart() if step and step.is_watched else nullcontext()
     with apart, _taping(policy):
         yield
 

@@ -41,20 +41,23 @@ def test_a_region_that_dynamo_cannot_trace(make):
     expected = gradient(make)
     if torch.allclose(gradient(make, checkpoint, "eager"), expected):
         pytest.skip("this torch traces the region")
-    for backend in (ours, partial(registered, options={"compiler": "aot_eager"})):
-        with pytest.warns(UserWarning, match="runs under torch's eager checkpointing"):
-            gradient(make, checkpoint, backend)
+    with pytest.warns(UserWarning, match="runs under torch's eager checkpointing"):
+        gradient(make, checkpoint, partial(registered, options={"compiler": "aot_eager"}))
+    with pytest.warns(UserWarning, match="outside the budget"):
+        torch.testing.assert_close(gradient(make, checkpoint, ours), expected)
+    torch.testing.assert_close(gradient(make, checkpoint, ac_compile.backend(compiler="aot_eager")), expected)
     torch.testing.assert_close(gradient(make, backend=ours), expected)
     torch.testing.assert_close(gradient(make, partial(ac_compile.checkpoint, policy_fn=[])), expected)
 
 
 @pytest.mark.assumption
 @pytest.mark.parametrize("use_reentrant", [False, True])
-def test_such_a_region_is_warned_of_when_there_is_no_graph_at_all(use_reentrant):
-    body = own_generator()
+def test_such_a_region_runs_once_when_there_is_no_graph_at_all(use_reentrant):
+    body, x = own_generator(), leaf(4, 4)
     function = torch.compile(lambda x: checkpoint(body, x, use_reentrant=use_reentrant), backend=ours)
-    with pytest.warns(UserWarning, match="runs under torch's eager checkpointing"):
-        function(leaf(4, 4))
+    with pytest.warns(UserWarning, match="outside the budget"):
+        function(x).sum().backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(own_generator()(x).sum(), x)[0])
 
 
 @pytest.mark.assumption
