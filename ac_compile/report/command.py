@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import gc
+import atexit
 import os
 import sys
 import time
@@ -32,10 +32,13 @@ FITS, DOES_NOT_FIT, BAD_INPUT, FAULT, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 def console_script() -> int:
+    """Ends the process as soon as all is written. Freeing the graphs would take a tenth of its time."""
     with no_full_collections:
         code = main()
-        gc.freeze()  # The process is ending. Collecting the graphs first would take a tenth of its time.
-    return code
+        if any(map(names_function, sys.argv[1:])):  # The user's code may have files to flush.
+            return code
+        atexit._run_exitfuncs()  # They stop Inductor's workers, and remove temporary files.
+        os._exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

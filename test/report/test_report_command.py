@@ -238,7 +238,8 @@ def test_a_fault_of_ours_is_neither_a_miss_nor_bad_input(monkeypatch, capsys):
 def test_the_console_script_finds_a_file_and_importing_obeys_the_switch(tmp_path, monkeypatch):
     (script,) = entry_points(group="console_scripts", name="ac-compile")
     (tmp_path / "mine.py").write_text(
-        "import logging\ndef build():\n    logging.getLogger('ac_compile').info('heard')\n"
+        "import logging\nlog = open('left_open.txt', 'w')\n"
+        "def build():\n    logging.getLogger('ac_compile').info('heard')\n    log.write('flushed')\n"
     )
     monkeypatch.setenv("AC_COMPILE_LOG", "1")
     code = f"import sys, {script.module} as script; sys.exit(script.{script.attr}())"
@@ -247,3 +248,4 @@ def test_the_console_script_finds_a_file_and_importing_obeys_the_switch(tmp_path
     )
     assert done.returncode == 2
     assert "[ac_compile] heard\nac-compile: mine.py:build returned a NoneType" in done.stderr
+    assert (tmp_path / "left_open.txt").read_text() == "flushed"
