@@ -7,6 +7,10 @@
 struct Life {
   int birth, death;
   bool overwritten;
+
+  bool operator==(Life other) const {
+    return birth == other.birth && death == other.death && overwritten == other.overwritten;
+  }
 };
 
 class Memory {

@@ -1,4 +1,4 @@
-// The planner's Problem, unpacked from the integers that kernel.py sends.
+// The planner's Problem, unpacked from the integers that simulator.py sends.
 #pragma once
 
 #include <cstdint>

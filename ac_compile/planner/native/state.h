@@ -4,12 +4,15 @@
 // (its memory), then `accept`; `reject` may follow any of these.
 #pragma once
 
+#include <utility>
+
 #include "memory.h"
 
 class State {
  public:
+  using Lives = std::vector<Life>;
   struct Usage {
-    std::vector<Life> lives;
+    Lives lives;
     i64 fused_time = 0;  // Traffic that fusion saves.
   };
 
@@ -25,15 +28,17 @@ class State {
         runs(problem, order),
         memory(problem, runs),
         usage(problem.buffers.size()),
-        is_touched(problem.buffers.size()) {
+        is_touched(problem.buffers.size()),
+        kernel_ends(order.size()) {
     for (int run = 0; run < runs.count; run++) {
       time += problem.ops[order[run]].time;
       memory.mark(run);
+      kernel_ends[run] = find_kernel_end(run);
     }
     for (int buffer = 0; buffer < int(usage.size()); buffer++) {
       legal &= trace(buffer, usage[buffer]);
       time -= usage[buffer].fused_time;
-      count(buffer, +1);
+      count(buffer, usage[buffer].lives.begin(), usage[buffer].lives.end(), +1);
     }
     memory.settle();
   }
@@ -70,12 +75,14 @@ class State {
   bool review() {
     erase_unread_runs();
     reviewed_time = time;
+    kernel_ends.resize(runs.pool.size());
     for (Runs::Edit edit : runs.journal) {
       const Op& op = problem.ops[runs[edit.run].op];
       if (!is_placed_legally(runs[edit.run].op)) return false;
       reviewed_time += edit.inserted ? op.time : -op.time;
       for (int buffer : op.reads) touch(buffer);
       for (int buffer : op.writes) touch(buffer);
+      if (edit.inserted) kernel_ends[edit.run] = find_kernel_end(edit.run);
       if (problem.fuses) touch_kernel_before(edit.run);
     }
     if (drafts.size() < touched.size()) drafts.resize(touched.size());
@@ -101,16 +108,24 @@ class State {
   void reject() {
     if (measured) swap_drafts();
     runs.undo();
+    for (auto [run, end] : former_ends) kernel_ends[run] = end;
     if (measured) memory.settle();
     forget();
   }
 
  private:
   static constexpr int KERNEL_REACH = 12;  // Runs further apart are not expected to fuse.
-  Ids touched, readers;
+  struct Reader {
+    i64 label;
+    int run;
+  };
+  std::vector<Reader> readers;
+  Ids touched;
   std::vector<char> is_touched;
   std::vector<Usage> drafts;
   bool measured = false;
+  Ids kernel_ends;  // By run. They are kept so that an edit traces only the buffers of kernels that it changes.
+  std::vector<std::pair<int, int>> former_ends;  // Runs and their entries there, for `reject`.
 
   void touch(int buffer) {
     if (!is_touched[buffer]) touched.push_back(buffer);
@@ -123,6 +138,9 @@ class State {
       run = runs[run].prev;
       const Op& op = problem.ops[runs[run].op];
       if (!op.loop) return;
+      int end = find_kernel_end(run);
+      if (end == kernel_ends[run]) continue;
+      former_ends.push_back({run, std::exchange(kernel_ends[run], end)});
       for (int buffer : op.reads)
         if (problem.buffers[buffer].traffic) touch(buffer);
       for (int buffer : op.writes)
@@ -133,24 +151,26 @@ class State {
   void forget() {
     for (int buffer : touched) is_touched[buffer] = false;
     touched.clear();
+    former_ends.clear();
     measured = false;
   }
 
-  void count(int buffer, int sign) {
+  void count(int buffer, Lives::iterator first, Lives::iterator end, int sign) {
     if (i64 size = problem.buffers[buffer].size)
-      for (Life life : usage[buffer].lives) memory.add(size, life, sign);
+      for (; first != end; first++) memory.add(size, *first, sign);
   }
 
   void swap_drafts() {
     for (Runs::Edit edit : runs.journal) memory.mark(edit.run);
     for (size_t i = 0; i < touched.size(); i++) {
       auto &now = usage[touched[i]].lives, &then = drafts[i].lives;
-      bool same = std::equal(now.begin(), now.end(), then.begin(), then.end(), [](Life a, Life b) {
-        return a.birth == b.birth && a.death == b.death && a.overwritten == b.overwritten;
-      });
-      if (!same) count(touched[i], -1);
+      // An edit changes few of a buffer's lives, and those are side by side.
+      auto [old_first, new_first] = std::mismatch(now.begin(), now.end(), then.begin(), then.end());
+      auto old_end = now.end(), new_end = then.end();
+      while (old_end != old_first && new_end != new_first && old_end[-1] == new_end[-1]) old_end--, new_end--;
+      count(touched[i], old_first, old_end, -1);
+      count(touched[i], new_first, new_end, +1);
       std::swap(usage[touched[i]], drafts[i]);
-      if (!same) count(touched[i], +1);
     }
   }
 
@@ -194,7 +214,7 @@ class State {
   }
 
   // The last run of the kernel that `run` is in. Much shorter loops between them do not split it.
-  int kernel_end(int run) const {
+  int find_kernel_end(int run) const {
     i64 loop = problem.ops[runs[run].op].loop;
     for (int step = 0, next = runs[run].next; loop && step < KERNEL_REACH; step++, next = runs[next].next) {
       i64 other = problem.ops[runs[next].op].loop;
@@ -215,24 +235,25 @@ class State {
       return true;
     }
     readers.clear();
-    for (int op : info.readers) readers.insert(readers.end(), runs.of_op[op].begin(), runs.of_op[op].end());
-    std::sort(readers.begin(), readers.end(), [this](int a, int b) { return runs.label(a) < runs.label(b); });
-    if (!readers.empty() && (births.empty() || runs.label(readers[0]) < runs.label(births[0]))) return false;
+    for (int op : info.readers)
+      for (int run : runs.of_op[op]) readers.push_back({runs.label(run), run});
+    std::sort(readers.begin(), readers.end(), [](Reader a, Reader b) { return a.label < b.label; });
+    if (!readers.empty() && (births.empty() || readers[0].label < runs.label(births[0]))) return false;
 
     auto reader = readers.begin();
     for (size_t i = 0; i < births.size(); i++) {
       int birth = births[i], death = birth;
       i64 rewritten = runs.label(i + 1 < births.size() ? births[i + 1] : runs.end);
       bool returned = false, stored = false, shared = false;
-      int kernel = info.traffic ? kernel_end(birth) : birth;
-      for (; reader != readers.end() && runs.label(*reader) <= rewritten; death = *reader++) {
-        returned |= info.kind == OUTPUT && *reader == runs.boundary;
-        if (runs.label(*reader) <= runs.label(kernel)) {
+      int kernel = info.traffic ? kernel_ends[birth] : birth;
+      for (; reader != readers.end() && reader->label <= rewritten; death = reader++->run) {
+        returned |= info.kind == OUTPUT && reader->run == runs.boundary;
+        if (reader->label <= runs.label(kernel)) {
           out.fused_time += info.traffic;
           shared |= death != birth && !is_reduction(runs[death].op, info.size);
         } else {
           stored = true, shared = false;
-          kernel = info.traffic ? kernel_end(*reader) : *reader;
+          kernel = info.traffic ? kernel_ends[reader->run] : reader->run;
         }
       }
       bool saved = !runs.in_backward(birth) && runs.in_backward(death);
