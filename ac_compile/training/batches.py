@@ -26,13 +26,13 @@ class Batches:
     """For one run."""
 
     def __init__(self) -> None:
-        self.fixed: set[int] = set()
+        self._fixed: set[int] = set()
         """The sizes that have graphs of their own."""
         self._usual = self._steps_at_usual = 0
 
     def learn(self, batch_size: int, calls: Sequence[Call]) -> None:
         """From a step that has fitted."""
-        if batch_size in self.fixed:
+        if batch_size in self._fixed:
             return
         symbols = (size for call in calls for _, size in call.sizes)
         if batch_size in symbols or not any(call.is_compiled for call in calls):
@@ -44,24 +44,27 @@ class Batches:
 
     def fix_if_rare(self, batch_size: int) -> None:
         is_rare = self._steps_at_usual >= STEADY and self.is_smaller(batch_size)
-        if is_rare and len(self.fixed) < MOST_RARE and batch_size not in self.fixed:
-            self.fixed.add(batch_size)
+        if is_rare and len(self._fixed) < MOST_RARE and batch_size not in self._fixed:
+            self._fixed.add(batch_size)
             self._steps_at_usual = 0
 
     def fix_if_symbolic(self, batch_size: int, symbols: Iterable[int]) -> bool:
         """For a graph that does not fit. Whether it is worth tracing again, as one of fixed size did fit."""
-        may_fit = batch_size in symbols and batch_size <= self._usual and batch_size not in self.fixed
-        if may_fit and len(self.fixed) < MOST_FIXED:
-            self.fixed.add(batch_size)
+        may_fit = batch_size in symbols and batch_size <= self._usual and batch_size not in self._fixed
+        if may_fit and len(self._fixed) < MOST_FIXED:
+            self._fixed.add(batch_size)
             return True
         return False
 
-    def places_to_fix(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> frozenset[int]:
-        """In `Inputs.sizes`. By the arguments alone, since an eager checkpoint may make the call again."""
-        if not self.fixed:
+    def places_to_fix(self, inputs: Inputs) -> frozenset[int]:
+        """In `inputs.sizes`."""
+        return inputs.batch_places if inputs.batch_size in self._fixed else frozenset()
+
+    def places_to_fix_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> frozenset[int]:
+        """By the arguments and not the step, since an eager checkpoint may make the call again."""
+        if not self._fixed:
             return frozenset()
-        inputs = Inputs.of(args, kwargs, modes=None, has_switches=False)
-        return inputs.batch_places if inputs.batch_size in self.fixed else frozenset()
+        return self.places_to_fix(Inputs.of(args, kwargs, modes=None, has_switches=False))
 
     def is_smaller(self, batch_size: int) -> bool:
         """Than one that has fitted."""

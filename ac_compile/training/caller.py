@@ -194,7 +194,7 @@ class Caller:
         self, forward: Forward, loss_only: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         step, may_mark = forward.step, self._options.get("dynamic") is None
-        places = self.run.batches.places_to_fix(args, kwargs)
+        places = self.run.batches.places_to_fix_in(args, kwargs)
         is_fixed, varying = bool(places), frozenset[int]()
         if is_fixed not in self._entries:
             self._entries[is_fixed] = self._new_entry(is_fixed)

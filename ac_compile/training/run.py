@@ -211,7 +211,7 @@ class Run:
         growth = self._largest.growth_from(args, kwargs) if self._largest else None
         self.batches.fix_if_rare(inputs.batch_size)
         largest = tuple(map(growth.of, inputs.sizes)) if growth else inputs.sizes
-        history.note_step(inputs.sizes, largest, fixed=self.batches.places_to_fix(args, kwargs))
+        history.note_step(inputs.sizes, largest, fixed=self.batches.places_to_fix(inputs))
         precedents, limit = self._forecast(history, inputs.sizes)
         if may_refuse and self.judge.on_miss == "raise":
             self.judge.vet_precedents(precedents, limit)

@@ -27,7 +27,7 @@ from ...graph import faithful_tracing
 from ...lasting import WhileNeeded
 
 F = TypeVar("F", bound=Callable[..., Any])
-Dimension = tuple[torch.Tensor, int]
+TensorDim = tuple[torch.Tensor, int]
 STEERING_ERRORS = (RestartAnalysis, SkipFrame)
 """By which a compiler tells Dynamo what to do. They are no failures."""
 _left_uncompiled: set[CodeType] = {_engine_run_backward.__code__}
@@ -104,7 +104,7 @@ def never_a_frame(function: F) -> F:
 
 
 @contextmanager
-def varying(dimensions: Sequence[Dimension], fixed: Sequence[Dimension] = ()) -> Iterator[None]:
+def varying(dimensions: Sequence[TensorDim], fixed: Sequence[TensorDim] = ()) -> Iterator[None]:
     """Spares Dynamo a first trace with these sizes fixed. Its marks are attributes, so they are taken off."""
     marks = "_dynamo_weak_dynamic_indices", "_dynamo_static_indices", "_has_dynamo_dim_marking"
     asked = [(torch._dynamo.maybe_mark_dynamic, *each) for each in dimensions]
