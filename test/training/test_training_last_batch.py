@@ -28,7 +28,7 @@ def with_backend(step, budget, compiler):
     return torch.compile(step, backend=ac_compile.backend(budget, compiler=compiler))
 
 
-def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile, **options):
+def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile):
     """Checks each step's peak and gradients, and returns how many graphs had been traced after each."""
     model = Mixer()
     plain, traced = copy.deepcopy(model), []
@@ -41,7 +41,7 @@ def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile, **options
 
     batches = [torch.randn(size, LENGTH, WIDTH) for size in sizes]
     budget = int(share * measure_peak(lambda: plain(batches[0]).backward()))
-    compiled = entry(step, budget, compiler="aot_eager", **options)
+    compiled = entry(step, budget, compiler="aot_eager")
     for x in batches:
         model.zero_grad(), plain.zero_grad()
         plain(x).backward()
@@ -66,20 +66,19 @@ def test_it_holds_if_the_batch_size_was_made_a_symbol():
     run([FULL, 4, FULL, 24], 1 / 10)
 
 
-def test_the_largest_batch_is_not_judged_by_a_smaller_ones_graph():
-    run([FULL, FULL, 24, FULL], 1 / 10, largest=(FULL, LENGTH, WIDTH))
-
-
 def test_batch_sizes_that_keep_changing_share_a_graph():
     assert run([FULL, FULL, 30, 28, 26, 24], 1.0) == [0, 0, 1, 2, 2, 2]
 
 
-def test_a_smaller_batch_that_has_no_plan_warns_and_the_run_goes_on():
-    """Its tensors are too small to be worth tiling."""
+@pytest.mark.parametrize("largest", [None, (1024, 32)])
+def test_a_smaller_batch_that_has_no_plan_warns_and_the_run_goes_on(largest):
+    """Its tensors are too small to be worth tiling, so its graph says nothing of the largest batch's."""
     model = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32))
     full, last = torch.randn(1024, 32), torch.randn(600, 32)
     budget = measure_peak(lambda: model(full).square().mean().backward()) // 3
-    compiled = ac_compile.compile(lambda x: model(x).square().mean(), budget, compiler="aot_eager")
+    compiled = ac_compile.compile(
+        lambda x: model(x).square().mean(), budget, compiler="aot_eager", largest=largest
+    )
 
     def peak_of(x):
         model.zero_grad()
