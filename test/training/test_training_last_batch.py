@@ -28,7 +28,7 @@ def with_backend(step, budget, compiler):
     return torch.compile(step, backend=ac_compile.backend(budget, compiler=compiler))
 
 
-def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile):
+def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile, **options):
     """Checks each step's peak and gradients, and returns how many graphs had been traced after each."""
     model = Mixer()
     plain, traced = copy.deepcopy(model), []
@@ -41,7 +41,7 @@ def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile):
 
     batches = [torch.randn(size, LENGTH, WIDTH) for size in sizes]
     budget = int(share * measure_peak(lambda: plain(batches[0]).backward()))
-    compiled = entry(step, budget, compiler="aot_eager")
+    compiled = entry(step, budget, compiler="aot_eager", **options)
     for x in batches:
         model.zero_grad(), plain.zero_grad()
         plain(x).backward()
@@ -64,6 +64,10 @@ def test_it_holds_under_backend_too():
 
 def test_it_holds_if_the_batch_size_was_made_a_symbol():
     run([FULL, 4, FULL, 24], 1 / 10)
+
+
+def test_it_holds_if_the_largest_batch_is_named():
+    run([FULL, FULL, 24, FULL], 1 / 10, largest=(FULL, LENGTH, WIDTH))
 
 
 def test_batch_sizes_that_keep_changing_share_a_graph():
