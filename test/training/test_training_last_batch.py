@@ -28,9 +28,9 @@ def with_backend(step, budget, compiler):
     return torch.compile(step, backend=ac_compile.backend(budget, compiler=compiler))
 
 
-def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile, **options):
+def run(device, sizes, share, ends_in_a_break=False, entry=ac_compile.compile, **options):
     """Checks each step's peak and gradients, and returns how many graphs had been traced after each."""
-    model = Mixer()
+    model = Mixer().to(device)
     plain, traced = copy.deepcopy(model), []
 
     def step(x):
@@ -39,9 +39,9 @@ def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile, **options
             torch._dynamo.graph_break()
         return loss
 
-    batches = [torch.randn(size, LENGTH, WIDTH) for size in sizes]
+    batches = [torch.randn(size, LENGTH, WIDTH, device=device) for size in sizes]
     budget = int(share * measure_peak(lambda: plain(batches[0]).backward()))
-    compiled = entry(step, budget, compiler="aot_eager", **options)
+    compiled = entry(step, budget, **{"compiler": "aot_eager"} | options)
     for x in batches:
         model.zero_grad(), plain.zero_grad()
         plain(x).backward()
@@ -53,32 +53,37 @@ def run(sizes, share, ends_in_a_break=False, entry=ac_compile.compile, **options
 
 @pytest.mark.assumption
 @pytest.mark.parametrize("ends_in_a_break", [False, True])
-def test_a_budget_that_needs_a_loop_over_the_batch_holds_in_the_next_epoch(ends_in_a_break):
-    assert run([FULL, FULL, 24, FULL, 24], 1 / 16, ends_in_a_break) == [0, 0, 1, 1, 1]
+def test_a_budget_that_needs_a_loop_over_the_batch_holds_in_the_next_epoch(device, ends_in_a_break):
+    assert run(device, [FULL, FULL, 24, FULL, 24], 1 / 16, ends_in_a_break) == [0, 0, 1, 1, 1]
 
 
 @pytest.mark.assumption
-def test_it_holds_under_backend_too():
-    assert run([FULL, 24, FULL, 24], 1 / 24, entry=with_backend) == [0, 1, 1, 1]
+def test_it_holds_under_backend_too(device):
+    assert run(device, [FULL, 24, FULL, 24], 1 / 24, entry=with_backend) == [0, 1, 1, 1]
 
 
-def test_it_holds_if_the_batch_size_was_made_a_symbol():
-    run([FULL, 4, FULL, 24], 1 / 10)
+@pytest.mark.slow
+def test_it_holds_under_inductor(device):
+    run(device, [FULL, FULL, 24, FULL], 1 / 16, compiler="inductor")
 
 
-def test_it_holds_if_the_largest_batch_is_named():
-    run([FULL, FULL, 24, FULL], 1 / 10, largest=(FULL, LENGTH, WIDTH))
+def test_it_holds_if_the_batch_size_was_made_a_symbol(device):
+    run(device, [FULL, 4, FULL, 24], 1 / 10)
 
 
-def test_batch_sizes_that_keep_changing_share_a_graph():
-    assert run([FULL, FULL, 30, 28, 26, 24], 1.0) == [0, 0, 1, 2, 2, 2]
+def test_it_holds_if_the_largest_batch_is_named(device):
+    run(device, [FULL, FULL, 24, FULL], 1 / 10, largest=(FULL, LENGTH, WIDTH))
+
+
+def test_batch_sizes_that_keep_changing_share_a_graph(device):
+    assert run(device, [FULL, FULL, 30, 28, 26, 24], 1.0) == [0, 0, 1, 2, 2, 2]
 
 
 @pytest.mark.parametrize("largest", [None, (1024, 32)])
-def test_a_smaller_batch_that_has_no_plan_warns_and_the_run_goes_on(largest):
+def test_a_smaller_batch_that_has_no_plan_warns_and_the_run_goes_on(device, largest):
     """Its tensors are too small to be worth tiling, so its graph says nothing of the largest batch's."""
-    model = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32))
-    full, last = torch.randn(1024, 32), torch.randn(600, 32)
+    model = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32)).to(device)
+    full, last = torch.randn(1024, 32, device=device), torch.randn(600, 32, device=device)
     budget = measure_peak(lambda: model(full).square().mean().backward()) // 3
     compiled = ac_compile.compile(
         lambda x: model(x).square().mean(), budget, compiler="aot_eager", largest=largest
